@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from acclimate.adapt.methods import MethodOptions as MethodOptions
+    from acclimate.adapt.publisher import Decision as Decision
     from acclimate.bundle.folder import Bundle as Bundle
     from acclimate.bundle.manifest import Preprocessing as Preprocessing
     from acclimate.classifier import Classifier as Classifier
@@ -19,6 +20,7 @@ _HOMES = {
     "AcclimateError": "errors",
     "Bundle": "bundle.folder",
     "Classifier": "classifier",
+    "Decision": "adapt.publisher",
     "FrameResult": "runtime.results",
     "MethodOptions": "adapt.methods",
     "Prediction": "runtime.results",

@@ -2,15 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
 
 import numpy as np
 
-from acclimate.adapt.adapter import Adapter, Listener
+from acclimate.adapt.adapter import Adapter, Gated
 from acclimate.adapt.gates import ServedBatch
 from acclimate.adapt.methods import MethodOptions, check_method, recipe_for
+from acclimate.adapt.publisher import Decision
 from acclimate.adapt.sidecar import Sidecar, sidecar_settings
 from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY
 from acclimate.errors import EngineError, InputError
@@ -36,7 +38,7 @@ class Classifier:
         self,
         model: Model,
         *,
-        method: str,
+        method: str = "auto",
         options: MethodOptions | None = None,
         engine: str | None = None,
         precision: str | None = None,
@@ -46,7 +48,8 @@ class Classifier:
         sidecar_device: str | None = None,
         sidecar_precision: str = "mixed",
         sidecar_memory_gb: float | None = None,
-        listener: Listener | None = None,
+        on_decision: Callable[[Decision], None] | None = None,
+        on_gate: Callable[[Gated], None] | None = None,
     ) -> None:
         options = options or MethodOptions()
         check_method(method, options)
@@ -87,7 +90,8 @@ class Classifier:
                     sidecar,
                     lockstep=lockstep,
                     seed=seed,
-                    listener=listener,
+                    on_decision=on_decision,
+                    on_gate=on_gate,
                 )
                 stack.callback(self._adapter.close)
                 if lockstep:
@@ -142,6 +146,7 @@ class Classifier:
 
     def summary(self) -> Summary:
         adapter = self._adapter
+        verdicts = adapter.verdicts if adapter else Counter()
         return Summary(
             frames=self._frames,
             unreadable=self._unreadable,
@@ -149,8 +154,9 @@ class Classifier:
             latency_p50_ms=self._latencies.quantile_ms(0.5),
             latency_p99_ms=self._latencies.quantile_ms(0.99),
             admitted=adapter.admitted if adapter else 0,
-            updates=adapter.updates if adapter else 0,
-            discarded_updates=adapter.discarded_updates if adapter else 0,
+            updates=verdicts["publish"],
+            holds=verdicts["hold"],
+            rollbacks=verdicts["roll back"] + verdicts["reset"],
         )
 
     def close(self) -> None:

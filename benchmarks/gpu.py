@@ -89,7 +89,7 @@ def serving(bundle: Bundle, engine: str, frames: np.ndarray) -> dict[str, Any]:
 
 
 def motta_against_eager(bundle: Bundle, module: nn.Module, frames: np.ndarray) -> dict[str, Any]:
-    options = MethodOptions(buffer_size=BUFFER)
+    options = MethodOptions(guard=False, buffer_size=BUFFER)
     batches = np.split(frames, len(frames) // BUFFER)
 
     def rate(method: Classifier | EagerMotta) -> float:

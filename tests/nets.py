@@ -6,6 +6,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from acclimate import Preprocessing
+from acclimate.adapt.messages import Lesson
 from acclimate.bundle.reference import probe_frames
 
 SMALL = Preprocessing(size_hw=(32, 32), resize_hw=(36, 36))
@@ -113,6 +114,12 @@ def as_if_trained(module):
 def normalized(frames, preprocessing=SMALL):
     mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
     return ((torch.tensor(frames) / 255 - mean) / std).permute(0, 3, 1, 2)
+
+
+def updated(learner, frames):
+    """The tensors after one step on `frames`."""
+    candidate = learner.update([Lesson(frames)])
+    return candidate and candidate.tensors
 
 
 @torch.no_grad()

@@ -99,7 +99,7 @@ def test_presets_hold_the_papers_averages():
 
 def test_the_baseline_is_the_same_mathematics_as_motta(exported, frames):
     module, bundle = exported("plain")
-    options = MethodOptions(buffer_size=12)
+    options = MethodOptions(guard=False, buffer_size=12)
     eager = EagerMotta(module, bundle.manifest, recipe_for("motta", bundle.manifest, options))
     expected = [p for batch in np.split(frames, 4) for p in eager.predict_prepared(batch)]
     with Classifier(
@@ -116,7 +116,7 @@ def test_a_class_mask_holds_for_serving_and_learning(exported, frames, tmp_path)
     module, bundle = exported("plain")
     masked = with_classes(bundle, [2, 5, 7], tmp_path)
     with Classifier(
-        masked, method="tent", options=MethodOptions(buffer_size=24), lockstep=True
+        masked, method="tent", options=MethodOptions(guard=False, buffer_size=24), lockstep=True
     ) as c:
         predictions = c.predict_prepared(frames)
     logits = nets.logits_with(module, bundle.source_state, frames[:24])[:, [2, 5, 7]]
@@ -142,7 +142,7 @@ def test_a_sweep_reports_and_resumes(bundle, labelled, stills, tmp_path):
     arguments = ["bench", model, "--data", labelled, "--strays", stills, "--output", output]
     arguments += ["--shift", "clean", "--frames", "48", "--seeds", "1"]
     arguments += ["--clock", "lockstep", "--clock", "50", "--deadline-ms", "60000"]
-    arguments += ["--method", "none", "--method", "motta:buffer-size=12"]
+    arguments += ["--method", "none", "--method", "motta:buffer-size=12", "--no-guard"]
     with started(*arguments) as process:
         while not list(output.glob("cells/*.json")):
             assert process.poll() is None, process.stderr.read()

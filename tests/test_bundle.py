@@ -66,7 +66,7 @@ def test_a_norm_state_cannot_be_changed(bundle):
 def test_every_released_format_still_serves_and_adapts(folder):
     bundle = Bundle(folder)
     assert {finding.verdict for finding in check_engines(bundle)} <= {"ok", "unavailable"}
-    options = MethodOptions(buffer_size=2)
+    options = MethodOptions(guard=False, buffer_size=2)
     with Classifier(bundle, method="motta", options=options, lockstep=True) as classifier:
         predictions = classifier.predict_prepared(bundle.reference.frames)
     assert [prediction.version for prediction in predictions] == [0, 0, 1]

@@ -20,7 +20,7 @@ from acclimate.export.norms import find_norms
 from acclimate.runtime.pictures import read_still
 from tests import nets
 
-EAGER = MethodOptions(buffer_size=8, odp=False, confidence_gate=False)
+EAGER = MethodOptions(guard=False, buffer_size=8, odp=False, confidence_gate=False)
 
 
 def serve_until(classifier, frames, condition):
@@ -50,14 +50,14 @@ def test_lockstep_depends_on_the_seed_and_not_on_the_batch_size(bundle, frames):
 def test_the_engine_serves_what_the_learner_learned(exported, frames, name, method):
     """The reference learner gets every frame, so this also shows that the gate loses nothing."""
     module, bundle = exported(name)
-    options = MethodOptions(buffer_size=24, learning_rate=0.05)
+    options = MethodOptions(guard=False, buffer_size=24, learning_rate=0.05)
     with Classifier(
         bundle, method=method, options=options, lockstep=True, sidecar_precision="fp32"
     ) as classifier:
         served = [p.confidence for p in classifier.predict_prepared(frames[:40])[24:]]
     recipe = recipe_for(method, bundle.manifest, options)
     objective = Objective(bundle.graph("trainable"), bundle.manifest.norms, recipe)
-    changed = Learner(objective).update(frames[:24])
+    changed = nets.updated(Learner(objective), frames[:24])
 
     find_norms(module := copy.deepcopy(module))
 
@@ -96,10 +96,10 @@ def test_a_dead_sidecar_is_an_error_and_not_a_frozen_model(bundle, frames):
 
 
 def test_a_non_finite_update_is_never_published(bundle, frames):
-    options = MethodOptions(buffer_size=8, learning_rate=3e37)
+    options = MethodOptions(guard=False, buffer_size=8, learning_rate=3e37)
     with Classifier(bundle, method="motta", options=options, lockstep=True) as classifier:
         predictions = classifier.predict_prepared(frames)
-        assert classifier.summary().discarded_updates > 0
+        assert classifier.summary().holds > 0
     assert np.isfinite([p.confidence for p in predictions]).all()
 
 

@@ -51,7 +51,7 @@ def test_run_writes_a_line_for_every_frame_and_a_summary(bundle, stills, tmp_pat
     assert (result.returncode, result.stdout) == (0, "")
     lines = records(output.read_text())
     assert [line["frame"] for line in lines] == list(range(12))
-    assert [line["version"] for line in lines] == [0, 0, None, 0, 0, 1, 1, 1, 1, 2, 2, 2]
+    assert [line["version"] for line in lines[:5]] == [0, 0, None, 0, 0]
     assert set(lines[0]) == {
         "source",
         "frame",
@@ -63,7 +63,15 @@ def test_run_writes_a_line_for_every_frame_and_a_summary(bundle, stills, tmp_pat
     }
     assert lines[2]["file"].endswith('frame2 [red]"é".png')
     assert "not a picture" in lines[2]["error"]
-    for part in ("11 frames in", "frames/s", "latency", "11 frames admitted", "2 updates", "[red]"):
+    for part in (
+        "11 frames in",
+        "frames/s",
+        "latency",
+        "11 frames admitted",
+        "Frame 3: ",
+        "the guard",
+        "[red]",
+    ):
         assert part in result.stderr
     assert sorted(tmp_path.iterdir()) == [output, stills]
 
@@ -71,7 +79,7 @@ def test_run_writes_a_line_for_every_frame_and_a_summary(bundle, stills, tmp_pat
 def test_serving_never_imports_torch_and_needs_no_main_guard(bundle, stills, tmp_path):
     (tmp_path / "script.py").write_text(
         "import sys, acclimate, acclimate.cli.main\n"
-        "options = acclimate.MethodOptions(buffer_size=4)\n"
+        "options = acclimate.MethodOptions(guard=False, buffer_size=4)\n"
         "c = acclimate.Classifier(sys.argv[1], method='motta', options=options, lockstep=True)\n"
         "with c:\n"
         "    print(list(c.run(sys.argv[2]))[-1].prediction.version, 'torch' in sys.modules)\n"

@@ -122,7 +122,7 @@ def test_a_gpu_adapts_as_the_cpu_does(choice, exported, frames, name, method):
         pytest.skip("compares a GPU's sidecar with the CPU's")
 
     def confidences(**hardware):
-        options = MethodOptions(buffer_size=12)
+        options = MethodOptions(guard=False, buffer_size=12)
         with Classifier(
             exported(name)[1], method=method, options=options, lockstep=True, **hardware
         ) as c:

@@ -19,6 +19,7 @@ from acclimate.adapt.objective import Objective
 from acclimate.bundle.manifest import ODP_DEGREES, PRUNED_FEATURES
 from acclimate.graph.structure import Port
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
+from tests import nets
 
 GOLDEN = load_file(Path(__file__).parent / "data/golden.safetensors")
 WEIGHTS = {key.removeprefix("init."): value for key, value in GOLDEN.items() if "init." in key}
@@ -61,7 +62,7 @@ def learner(bundle, method, **changes):
 def test_flatem(golden_bundle):
     motta = learner(golden_bundle, "motta")
     for index, batch in enumerate(GOLDEN["x"]):
-        motta.update(batch)
+        nets.updated(motta, batch)
         assert_allclose(motta.theta.grad, GOLDEN[f"flatem.{index}.direction"], atol=1e-5, rtol=0)
         assert_allclose(motta.theta, GOLDEN[f"flatem.{index}.params"], atol=1e-6, rtol=0)
         assert_allclose(motta.statistics, GOLDEN[f"flatem.{index}.stats"], atol=1e-6, rtol=0)
@@ -70,7 +71,7 @@ def test_flatem(golden_bundle):
 def test_sar(golden_bundle):
     sar = learner(golden_bundle, "sar", learning_rate=0.01, entropy_margin=0.6 * math.log(20))
     for index, batch in enumerate(GOLDEN["x"]):
-        sar.update(batch)
+        nets.updated(sar, batch)
         assert_allclose(sar.theta, GOLDEN[f"sar.{index}.params"], atol=1e-6, rtol=0)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from acclimate import MethodOptions
 from acclimate.adapt.learner import Learner
+from acclimate.adapt.messages import Blend, Lesson
 from acclimate.adapt.methods import recipe_for
 from acclimate.adapt.objective import Objective
 from acclimate.bundle.manifest import CLASS_INDEX, LOGITS
@@ -146,7 +147,9 @@ def test_fake_cuda_graphs_serve_padded_chunks(fake_cuda_graphs, exported, frames
     assert torch.cuda.graph.call_count == len({1, 2, 4, 8, 12})
 
 
-@pytest.mark.parametrize(("name", "method"), [("plain", "motta"), ("transformer", "sparse-cl")])
+@pytest.mark.parametrize(
+    ("name", "method"), [("plain", "motta"), ("plain", "auto"), ("transformer", "sparse-cl")]
+)
 def test_fake_cuda_graphs_leave_learning_unchanged(
     fake_cuda_graphs, exported, frames, name, method
 ):
@@ -156,11 +159,17 @@ def test_fake_cuda_graphs_leave_learning_unchanged(
     plain = Learner(objective)
     with mock.patch.object(objective, "device", SimpleNamespace(type="cuda")):
         captured = Learner(objective)
-    for batch in (frames[:10], frames[10:20], frames[20:]):
-        torch.testing.assert_close(captured.update(batch), plain.update(batch))
+    for count, batch in enumerate((frames[:10], frames[10:20], frames[20:]), 1):
+        lessons = [
+            Lesson(batch, Blend(1 / count, np.full(4, 0.1 * count)) if recipe.budget else None)
+        ]
+        torch.testing.assert_close(captured.update(lessons).tensors, plain.update(lessons).tensors)
 
 
-@pytest.mark.parametrize(("name", "method"), [("odd-norms", "motta"), ("transformer", "sparse-cl")])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("odd-norms", "motta"), ("transformer", "sparse-cl"), ("transformer", "auto")],
+)
 def test_a_step_never_reads_a_value_from_its_device(exported, name, method):
     """No fake here: PyTorch's meta device has no values, so any such read raises."""
     bundle = exported(name)[1]

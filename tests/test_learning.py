@@ -17,11 +17,14 @@ from acclimate.adapt.buffer import BalancedBuffer, RecentBuffer
 from acclimate.adapt.gates import ServedBatch, passes_gate
 from acclimate.adapt.learner import Learner
 from acclimate.adapt.losses import frame_losses, sparse_cl
+from acclimate.adapt.messages import Blend, Lesson
 from acclimate.adapt.methods import recipe_for
 from acclimate.adapt.objective import Objective
 from acclimate.adapt.steps import Evaluation, flatem
 from acclimate.bundle.manifest import ODP_DEGREES
+from acclimate.bundle.norm_state import NormState
 from acclimate.errors import InputError
+from acclimate.export.norms import find_norms
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from tests import nets
 
@@ -64,14 +67,19 @@ def test_the_gate_needs_both_confidence_and_a_low_odp_score(bundle, frames):
     batch = ServedBatch(
         np.arange(len(frames)), frames, np.zeros(len(frames), int), confidence, np.ones(len(frames))
     )
+    asked = np.ones(len(frames), bool)
     with OnnxRuntimeEngine(bundle.graph("odp")) as engine:
         (degrees,) = engine.run(frames, [ODP_DEGREES])
         limit = np.median(degrees)
-        both = passes_gate(batch, replace(recipe(bundle, "motta"), max_odp_degrees=limit), engine)
+        both = passes_gate(
+            batch, asked, replace(recipe(bundle, "motta"), max_odp_degrees=limit), engine
+        )
     np.testing.assert_array_equal(both, (confidence >= 0.33) & (degrees <= limit))
-    no_odp = passes_gate(batch, recipe(bundle, "motta", odp=False), None)
+    no_odp = passes_gate(batch, asked, recipe(bundle, "motta", odp=False), None)
     np.testing.assert_array_equal(no_odp, confidence >= 0.33)
-    assert passes_gate(batch, recipe(bundle, "motta", odp=False, confidence_gate=False), None).all()
+    assert passes_gate(
+        batch, asked, recipe(bundle, "motta", odp=False, confidence_gate=False), None
+    ).all()
 
 
 def test_sparse_cl_skips_the_runners_up():
@@ -109,7 +117,7 @@ def test_flatem_ablations(bundle):
 
 
 def test_the_last_stage_keeps_its_parameters_but_not_its_statistics(bundle, frames):
-    changed = learner(bundle, "motta").update(frames)
+    changed = nets.updated(learner(bundle, "motta"), frames)
     for layer in bundle.manifest.norms:
         assert all((name in changed) != layer.in_last_stage for name in layer.parameters)
         assert all(name in changed for name in layer.statistics)
@@ -118,37 +126,40 @@ def test_the_last_stage_keeps_its_parameters_but_not_its_statistics(bundle, fram
 
 def test_sar_does_not_step_on_an_empty_selection(bundle, frames):
     sar = learner(bundle, "sar", entropy_margin=math.inf, reset_below_entropy=None)
-    sar.update(frames)
+    nets.updated(sar, frames)
     after_one_step = sar.theta.clone()
     sar._objective.recipe = replace(sar._objective.recipe, entropy_margin=0.0)
-    sar.update(frames)
+    nets.updated(sar, frames)
     assert torch.equal(sar.theta, after_one_step)
 
 
 def test_sar_resets_on_collapse_and_forgets_its_average(bundle, frames):
     sar = learner(bundle, "sar", entropy_margin=math.inf, reset_below_entropy=math.inf)
     source = sar.theta.clone()
-    sar.update(frames)
+    nets.updated(sar, frames)
     assert torch.equal(sar.theta, source)
     assert sar._averages is None
 
 
 def test_a_non_finite_update_leaves_no_trace(bundle, frames):
     clean, poisoned = learner(bundle, "motta"), learner(bundle, "motta")
-    clean.update(frames[:16])
-    poisoned.update(frames[:16])
-    assert poisoned.update(np.full(frames[:16].shape, np.nan, np.float32)) is None
-    np.testing.assert_equal(poisoned.update(frames[16:]), clean.update(frames[16:]))
+    nets.updated(clean, frames[:16])
+    nets.updated(poisoned, frames[:16])
+    assert nets.updated(poisoned, np.full(frames[:16].shape, np.nan, np.float32)) is None
+    np.testing.assert_equal(nets.updated(poisoned, frames[16:]), nets.updated(clean, frames[16:]))
 
 
 @pytest.mark.parametrize(
     ("method", "options", "message"),
     [
-        ("mota", {}, "choose from none, motta"),
+        ("mota", {}, "choose from auto, none, motta"),
         ("sar", {"odp": False}, "no odp option"),
         ("motta", {"knl": False}, "no knl option"),
         ("none", {"learning_rate": 0.1}, "no learning rate option"),
         ("motta", {"learning_rate": math.nan}, "positive"),
+        ("motta", {"budget": 0.5}, "no budget option"),
+        ("auto", {"budget": 1.5}, "at most 1"),
+        ("auto", {"buffer_size": 8}, "no buffer size option"),
         ("motta", {"update_every": 0}, "positive"),
         ("motta", {"buffer_size": 1}, "2 frames or more"),
     ],
@@ -162,14 +173,14 @@ def test_options_are_never_dropped_in_silence(bundle, method, options, message):
 def test_a_memory_cap_changes_no_result(exported, frames, name):
     bundle = exported(name)[1]
     parts = bundle.graph("trainable"), bundle.manifest.norms, recipe(bundle, "motta")
-    expected = Learner(Objective(*parts)).update(frames)
+    expected = nets.updated(Learner(Objective(*parts)), frames)
     plans = set()
     with pytest.raises(InputError, match="lower --buffer-size"):
         for cap in np.geomspace(1e8, 1e5, 40):
             objective = Objective(*parts, memory_cap=cap)
             if (plan := tuple(objective.recompute_until)) not in plans:
                 plans.add(plan)
-                np.testing.assert_equal(Learner(objective).update(frames), expected)
+                np.testing.assert_equal(nets.updated(Learner(objective), frames), expected)
     assert () in plans
     assert len(plans) > 1
 
@@ -205,17 +216,58 @@ def test_one_pass_methods_match_a_plain_pytorch_loop(exported, frames, method):
         optimizer.zero_grad()
         losses.mean().backward()
         optimizer.step()
-        changed = ours.update(batch)
+        changed = nets.updated(ours, batch)
     for name in names:
         np.testing.assert_allclose(changed[name], module.get_parameter(name).detach(), atol=1e-5)
 
 
 def test_bn_stats_takes_the_batchs_statistics_and_no_step(exported, frames):
     module, bundle = exported("plain")
-    changed, first = learner(bundle, "bn-stats").update(frames), bundle.manifest.norms[0]
+    changed, first = nets.updated(learner(bundle, "bn-stats"), frames), bundle.manifest.norms[0]
     mean = module[0](nets.normalized(frames)).mean((0, 2, 3)).detach()
     np.testing.assert_allclose(changed[first.statistics[0]], mean, atol=1e-5)
     for name in first.parameters:
         np.testing.assert_array_equal(changed[name], bundle.source_state.tensors[name])
     with pytest.raises(InputError, match="has none"):
         recipe(exported("transformer")[1], "bn-stats")
+
+
+@pytest.mark.parametrize("name", ["plain", "odd-norms"])
+def test_blending_spans_the_source_and_the_batch_and_serves_as_it_was_tried(exported, frames, name):
+    module, bundle = exported(name)
+    find_norms(module := copy.deepcopy(module))
+
+    def blended(trust):
+        blend = Blend(1.0, np.full(len(bundle.manifest.norms), trust))
+        return learner(bundle, "auto").update([], Lesson(frames, blend))
+
+    for key, value in blended(0.0).tensors.items():
+        np.testing.assert_array_equal(value, bundle.source_state.tensors[key])
+    whole = nets.updated(learner(bundle, "bn-stats"), frames)
+    for key, value in blended(1.0).tensors.items():
+        # A layer of vectors has 48 values, so the unbiased variance is 2% larger.
+        np.testing.assert_allclose(value, whole[key], rtol=0.03, atol=1e-4)
+    partly = blended(0.3)
+    logits = nets.logits_with(module, NormState(1, partly.tensors), frames)
+    expected = torch.tensor(logits).softmax(1).amax(1)
+    np.testing.assert_allclose(partly.scores.confidence, expected, rtol=1e-4)
+
+
+def test_undo_takes_back_all_of_an_updates_steps_and_their_schedule(bundle, frames):
+    first, second, third = (
+        Lesson(part, Blend(0.5, np.full(4, 0.3))) for part in np.split(frames, 3)
+    )
+    straight, undone = learner(bundle, "auto"), learner(bundle, "auto")
+    straight.update([first])
+    undone.update([first])
+    undone.update([third, third], second)
+    undone.undo()
+    np.testing.assert_equal(undone.update([second]).tensors, straight.update([second]).tensors)
+
+
+def test_a_memory_cap_changes_no_blended_step(bundle, frames):
+    parts = bundle.graph("trainable"), bundle.manifest.norms, recipe(bundle, "auto")
+    whole, recomputing = Objective(*parts), Objective(*parts)
+    recomputing.recompute_until = whole._program.cut_points[4::3]
+    lessons = [Lesson(frames, Blend(0.5, np.full(4, 0.3)))]
+    np.testing.assert_equal(*(Learner(o).update(lessons).tensors for o in (whole, recomputing)))

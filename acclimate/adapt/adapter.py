@@ -1,4 +1,4 @@
-"""The loop from served frames to a new norm state: gate, buffer, update, swap.
+"""Takes served frames to the sidecar, on a thread of its own.
 
 It runs in rounds. A round looks at `update_every` frames, then waits for the update. In lock-step
 the stream waits with it. In the background the stream goes on, and the next round begins with the
@@ -6,22 +6,31 @@ first frame that the new state serves. So the background learns exactly as lock-
 frames that it looks at, and the gate's work grows with the updates, not with the frame rate.
 """
 
-import threading
+import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from acclimate.adapt.buffer import BUFFERS, Buffer
-from acclimate.adapt.gates import ServedBatch, passes_gate
+from acclimate.adapt.auto import AutoRounds
+from acclimate.adapt.budget import Budget
+from acclimate.adapt.gates import ServedBatch
+from acclimate.adapt.guard import Verdict
 from acclimate.adapt.methods import Recipe
+from acclimate.adapt.publisher import Decision, Publisher
+from acclimate.adapt.rounds import FixedRounds, Parts, Rounds
 from acclimate.adapt.sidecar import Sidecar
 from acclimate.bundle.folder import Bundle
-from acclimate.bundle.norm_state import NormState
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.base import Engine
 from acclimate.runtime.swap import SwappingEngine
+
+# Looking holds the GIL, and a GPU could keep this thread looking all the time.
+_SHORTEST_BACKGROUND_ROUND_SECONDS = 0.1
+# Lock-step must be reproducible, so its budget counts forward passes and not real seconds.
+_LOCKSTEP_SECONDS_FOR_A_PASS, _PASSES_FOR_A_SWAP = 0.02, 8
 
 
 @dataclass(frozen=True)
@@ -34,23 +43,13 @@ class Gated:
     admitted: Array
 
 
-@dataclass(frozen=True)
-class Published:
-    version: int
-    last_frame_number: int  # of those that its round looked at
-
-
-Event = Gated | Published
-Listener = Callable[[Event], None]  # called on the adapter's thread
-
-
 @dataclass
 class _Stream:
     """What a reset forgets."""
 
-    buffer: Buffer
+    rounds: Rounds
     room: int  # frames that this round has yet to look at
-    version: int = 0
+    next_round_at: float = 0.0
 
 
 class Adapter:
@@ -64,15 +63,18 @@ class Adapter:
         *,
         lockstep: bool,
         seed: int,
-        listener: Listener | None = None,
+        on_decision: Callable[[Decision], None] | None = None,
+        on_gate: Callable[[Gated], None] | None = None,
     ) -> None:
+        """The two functions are called on the adapter's thread."""
         self._bundle, self._recipe, self._engine = bundle, recipe, engine
         self._lockstep, self._seed = lockstep, seed
-        self._tell: Listener = listener or (lambda _: None)
-        self.admitted = self.updates = self.discarded_updates = 0
+        self._on_decision = on_decision or (lambda _: None)
+        self._on_gate = on_gate or (lambda _: None)
+        self.admitted = self._frames = 0
+        self.verdicts: Counter[Verdict] = Counter()
         self._odp_engine, self.sidecar = odp_engine, sidecar
         self._thread = ThreadPoolExecutor(1, "acclimate-adapt")
-        self._publishing = threading.Lock()
         self._failure: BaseException | None = None
         self._stream = self._new_stream()
 
@@ -82,10 +84,11 @@ class Adapter:
 
     def observe(self, batch: ServedBatch, version: int) -> None:
         stream = self._stream
-        if stream.room and version == stream.version:
+        self._frames += len(batch)
+        if stream.room and version == self._engine.version and self._round_is_open(stream):
             batch = batch.take(np.arange(min(stream.room, len(batch))))
             stream.room -= len(batch)
-            work = self._thread.submit(self._learn, stream, batch, ends_round=not stream.room)
+            work = self._thread.submit(self._learn, stream, batch, version, not stream.room)
             if self._lockstep:
                 work.result()
         if self._failure:
@@ -96,53 +99,51 @@ class Adapter:
 
     def reset(self) -> None:
         """Serve the source model again. An update in progress is dropped when it arrives."""
-        with self._publishing:
-            self._thread.submit(self.sidecar.reset)
-            self._stream = self._new_stream()
-            if self._engine.version:
-                self._engine.swap(self._bundle.source_state)
+        retired, self._stream = self._stream, self._new_stream()
+        self._thread.submit(self.sidecar.reset)
+        retired.rounds.publisher.retire()
 
     def close(self) -> None:
         self.sidecar.stop()
         self._thread.shutdown(cancel_futures=True)
 
     def _new_stream(self) -> _Stream:
-        buffer = BUFFERS[self._recipe.buffer](self.sidecar.frames, self._seed)
-        return _Stream(buffer, self._recipe.update_every)
+        bundle, recipe, sidecar = self._bundle, self._recipe, self.sidecar
+        publisher = Publisher(
+            bundle.source_state, self._engine, sidecar, self._on_decision, self.verdicts
+        )
+        parts = Parts(bundle.manifest, recipe, sidecar, publisher)
+        rounds: Rounds
+        if recipe.budget is None:
+            rounds = FixedRounds(parts, self._odp_engine, self._seed)
+        else:
+            clock = self._counted_seconds if self._lockstep else time.monotonic
+            rounds = AutoRounds(parts, Budget(recipe.budget, clock))
+        return _Stream(rounds, recipe.update_every)
 
-    def _learn(self, stream: _Stream, batch: ServedBatch, *, ends_round: bool) -> None:
+    def _counted_seconds(self) -> float:
+        swaps = self.verdicts.total() - self.verdicts["hold"]
+        passes = self._frames + self.sidecar.passes + _PASSES_FOR_A_SWAP * swaps
+        return _LOCKSTEP_SECONDS_FOR_A_PASS * passes
+
+    def _round_is_open(self, stream: _Stream) -> bool:
+        if self._lockstep or stream.room < self._recipe.update_every:
+            return True
+        if time.monotonic() < stream.next_round_at:
+            return False
+        stream.next_round_at = time.monotonic() + _SHORTEST_BACKGROUND_ROUND_SECONDS
+        return True
+
+    def _learn(self, stream: _Stream, batch: ServedBatch, version: int, ends_round: bool) -> None:
         if stream is not self._stream:
             return
         try:
-            self._admit(stream.buffer, batch)
+            admitted = stream.rounds.look(batch, version)
+            self.admitted += int(admitted.sum())
+            self._on_gate(Gated(batch.frame_numbers, batch.confidence, batch.entropy, admitted))
             if ends_round:
-                self._update(stream, int(batch.frame_numbers[-1]))
+                stream.rounds.publisher.frame = int(batch.frame_numbers[-1])
+                stream.rounds.conclude()
                 stream.room = self._recipe.update_every
         except Exception as error:
             self._failure = error
-
-    def _admit(self, buffer: Buffer, batch: ServedBatch) -> None:
-        admitted = np.arange(len(batch)) < buffer.ungated_room
-        admitted[~admitted] = passes_gate(batch.take(~admitted), self._recipe, self._odp_engine)
-        for index in np.flatnonzero(admitted):
-            buffer.add(batch.frames[index], int(batch.class_index[index]))
-            self.admitted += 1
-        self._tell(Gated(batch.frame_numbers, batch.confidence, batch.entropy, admitted))
-
-    def _update(self, stream: _Stream, last_frame_number: int) -> None:
-        # Batch statistics need two frames.
-        if len(stream.buffer) < (2 if self._bundle.manifest.has_norm("batch") else 1):
-            return
-        changed = self.sidecar.update(len(stream.buffer))
-        stream.buffer.after_update()
-        with self._publishing:
-            if stream is not self._stream:
-                return
-            source = self._bundle.source_state.tensors
-            if changed and self._engine.swap(NormState(stream.version + 1, {**source, **changed})):
-                stream.version += 1
-                self.updates += 1
-                self._tell(Published(stream.version, last_frame_number))
-            else:
-                self.sidecar.undo()
-                self.discarded_updates += 1

@@ -28,9 +28,11 @@ class ServedBatch:
         return ServedBatch(**{name: column[indices] for name, column in vars(self).items()})
 
 
-def passes_gate(batch: ServedBatch, recipe: Recipe, odp_engine: Engine | None) -> Array:
-    """The free tests come first, so that the ODP engine sees only frames that pass them."""
-    passes = np.isfinite(batch.entropy)
+def passes_gate(
+    batch: ServedBatch, asked: Array, recipe: Recipe, odp_engine: Engine | None
+) -> Array:
+    """Which of the `asked` frames pass. The ODP engine sees only those that pass the free tests."""
+    passes = asked & np.isfinite(batch.entropy)
     if recipe.min_confidence is not None:
         passes &= batch.confidence >= recipe.min_confidence
     if recipe.max_entropy is not None:

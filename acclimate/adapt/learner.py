@@ -1,4 +1,4 @@
-"""One stream's learning: a batch of frames in, the next norm state out."""
+"""One stream's learning: frames in, the next norm state out."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -8,11 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.adapt.messages import Candidate, Lesson, Scores, Survey
 from acclimate.adapt.objective import Objective
 from acclimate.graph.capture import Captured
 from acclimate.graph.structure import Array
 
 _PADDING_STEP = 16
+# For a recipe that settles.
+_SETTLING_STEPS, _SETTLED_PACE, _PULL_TO_SOURCE = 4, 0.25, 0.02
+
+
+def _scores(logits: Tensor) -> Scores:
+    confidence, class_index = logits.float().softmax(dim=1).max(dim=1)
+    return Scores(class_index.cpu().numpy(), confidence.cpu().numpy())
 
 
 class _Averages(NamedTuple):
@@ -39,27 +47,30 @@ class Learner:
         self.statistics = self._objective.statistics.source
         self._reset_parameters()
 
-    def update(self, frames: Array) -> dict[str, Array] | None:
-        """The tensors that adaptation has changed; None, with nothing kept, if any isn't finite."""
+    def survey(self, frames: Array) -> Survey:
+        logits, distance = self._objective.survey(self._upload(frames))
+        return Survey(_scores(logits), distance)
+
+    def update(self, lessons: Sequence[Lesson], trial: Lesson | None = None) -> Candidate | None:
+        """One step for each lesson, and then the answers for the trial's frames.
+
+        None, with nothing kept, if any of it isn't finite.
+        """
         optimizer_state = copy.deepcopy(self._optimizer.state_dict())
         self._before = self.theta.clone(), self.statistics, optimizer_state, self._averages
-        usual = self._averages.prediction if self._averages else self._objective.no_prediction
-        gradient, selected, mean_entropy, prediction, statistics = self._direction(
-            *self._upload(frames), self.theta, self.statistics, usual
-        )
-        self.statistics = statistics.clone()
-        # Momentum would move the parameters even on an empty selection.
-        if learned := bool(selected.any()):
-            self.theta.grad = gradient.clone()
-            self._optimizer.step()
-        if not torch.cat([self.theta, statistics, gradient]).isfinite().all():
+        results, scores = [self._step(lesson) for lesson in lessons], None
+        if trial:
+            logits, self.statistics = self._objective.trial(
+                self._upload(trial.frames), self.theta, self.statistics, self._blend(trial)
+            )
+            results.append(logits.flatten())
+            scores = _scores(logits)
+        if not all(tensor.isfinite().all() for tensor in (*results, self.theta, self.statistics)):
             self.undo()
             return None
-        if learned:
-            self._track(_Averages(float(mean_entropy), prediction))
         changed = self._objective.parameters.views(self.theta.cpu())
-        changed |= self._objective.statistics.views(statistics.cpu())
-        return {name: tensor.numpy().copy() for name, tensor in changed.items()}
+        changed |= self._objective.statistics.views(self.statistics.cpu())
+        return Candidate({name: tensor.numpy().copy() for name, tensor in changed.items()}, scores)
 
     def undo(self) -> None:
         """Take back the last update."""
@@ -67,11 +78,41 @@ class Learner:
         self.theta.copy_(theta)
         self._optimizer.load_state_dict(optimizer_state)
 
-    def _upload(self, frames: Array) -> tuple[Tensor, Tensor]:
-        batch = torch.from_numpy(frames).to(self._objective.device)
+    def _step(self, lesson: Lesson) -> Tensor:
+        """Returns the gradient."""
+        batch, blend = self._upload(lesson.frames), self._blend(lesson)
         if self._pads:
-            batch = F.pad(batch, [0, 0] * 3 + [0, -len(frames) % _PADDING_STEP])
-        return batch, torch.arange(len(batch), device=batch.device) < len(frames)
+            batch = F.pad(batch, [0, 0] * 3 + [0, -len(batch) % _PADDING_STEP])
+        present = torch.arange(len(batch), device=batch.device) < len(lesson.frames)
+        usual = self._averages.prediction if self._averages else self._objective.no_prediction
+        gradient, selected, mean_entropy, prediction, statistics = self._direction(
+            batch, present, self.theta, self.statistics, usual, *([] if blend is None else [blend])
+        )
+        self.statistics, gradient = statistics.clone(), gradient.clone()
+        # Momentum would move the parameters even on an empty selection.
+        if selected.any():
+            self._descend(gradient)
+            self._track(_Averages(float(mean_entropy), prediction))
+        return gradient
+
+    def _descend(self, gradient: Tensor) -> None:
+        recipe, group = self._objective.recipe, self._optimizer.param_groups[0]
+        if recipe.settles:
+            # In the group, so that the optimizer's saved state covers it.
+            group["steps"] = group.get("steps", -1) + 1
+            pace = max((1 + group["steps"] / _SETTLING_STEPS) ** -0.5, _SETTLED_PACE)
+            group["lr"] = pace * recipe.learning_rate
+            self.theta.lerp_(self._objective.parameters.source, pace * _PULL_TO_SOURCE)
+        self.theta.grad = gradient
+        self._optimizer.step()
+
+    def _upload(self, frames: Array) -> Tensor:
+        return torch.from_numpy(frames).to(self._objective.device)
+
+    def _blend(self, lesson: Lesson) -> Tensor | None:
+        if lesson.blend is None:
+            return None
+        return self.theta.new_tensor([lesson.blend.momentum, *lesson.blend.trust])
 
     def _track(self, new: _Averages) -> None:
         old = self._averages or new

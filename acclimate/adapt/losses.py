@@ -1,4 +1,4 @@
-"""Losses without labels. Each maps logits to one value for each frame."""
+"""Losses without labels."""
 
 from torch import Tensor
 
@@ -16,9 +16,18 @@ def sparse_cl(logits: Tensor, top_weight: float, skipped: int, negatives: int) -
     return -top_weight * ranked[:, 0] + (1 - top_weight) * ranked[:, 1 + skipped :].sum(dim=1)
 
 
+def batch_loss(logits: Tensor, weights: Tensor, recipe: Recipe) -> Tensor:
+    loss = frame_losses(logits, recipe).dot(weights)
+    if recipe.loss == "information":
+        # Less the entropy of the mean prediction, so that one class for everything is no minimum.
+        mean = weights @ logits.softmax(dim=1)
+        loss = loss + mean.dot((mean + 1e-12).log())
+    return loss
+
+
 def frame_losses(logits: Tensor, recipe: Recipe) -> Tensor:
     match recipe.loss:
-        case "entropy":
+        case "entropy" | "information":
             return entropy(logits)
         case "weighted-entropy":
             assert recipe.entropy_margin is not None

@@ -11,6 +11,8 @@ from acclimate.errors import InputError
 MAX_BUFFER_SIZE = 1024
 # In the background, a whole round may wait in memory for the gate.
 MAX_ROUND_FRAMES = 4096
+# The distinct scenes that the guard judges a state on, and those that `auto` keeps.
+PROBE_SCENES, REMEMBERED_SCENES = 16, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,9 @@ class Recipe:
     update_every: int = 64
 
     # The loss, averaged over the buffer's frames with entropy under the margin.
-    loss: Literal["entropy", "weighted-entropy", "pseudo-label", "sparse-cl"] = "entropy"
+    loss: Literal["entropy", "information", "weighted-entropy", "pseudo-label", "sparse-cl"] = (
+        "entropy"
+    )
     entropy_margin: float | None = None
     max_similarity: float | None = None  # the cosine of a prediction to the running mean one
     top_weight: float = 1.0  # sparse-CL's α
@@ -46,12 +50,27 @@ class Recipe:
     # At 1, the engine serves the last batch's statistics: as near as it gets to the current one's.
     statistics_momentum: float = 1.0
     reset_below_entropy: float | None = None
+    settles: bool = False  # its steps shorten, and each begins with a pull toward the source
+
+    guarded: bool = True
+    # The sidecar's share of the time. With one, `auto.py` decides when to update and on which
+    # frames, in the place of the gate and the buffer, and a step takes `buffer_size` of them.
+    budget: float | None = None
+
+    @property
+    def scene_slots(self) -> range:
+        """Where in shared memory the distinct scenes lie. A buffer comes before them."""
+        if self.budget is not None:
+            return range(REMEMBERED_SCENES)
+        return range(self.buffer_size, self.buffer_size + PROBE_SCENES)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions:
     """Changes to a method's published settings. One that the method lacks is an error."""
 
+    guard: bool = True
+    budget: float | None = None
     odp: bool = True
     confidence_gate: bool = True
     first_order: bool = True
@@ -61,6 +80,19 @@ class MethodOptions:
     alpha: float | None = None
     buffer_size: int | None = None
     update_every: int | None = None
+
+
+def _auto(model: Manifest) -> Recipe:
+    return Recipe(
+        budget=0.15,
+        buffer_size=16,
+        update_every=16,
+        loss="information",
+        step="plain",
+        optimizer="adam",
+        learning_rate=1.5e-3 if model.has_norm("batch") else 5e-3,
+        settles=True,
+    )
 
 
 def _motta(_: Manifest) -> Recipe:
@@ -143,6 +175,7 @@ def _sparse_cl(model: Manifest) -> Recipe:
 
 
 METHODS: dict[str, Callable[[Manifest], Recipe] | None] = {
+    "auto": _auto,
     "none": None,
     "motta": _motta,
     "sparse-cl": _sparse_cl,
@@ -154,10 +187,13 @@ METHODS: dict[str, Callable[[Manifest], Recipe] | None] = {
     "bn-stats": _bn_stats,
 }
 
+_PUBLISHED = tuple(name for name in METHODS if name not in ("auto", "none"))
 _LEARNING = tuple(name for name in METHODS if name not in ("none", "bn-stats"))
 
 # For each option: the methods that have it, and the recipe's changes for a value.
 _OPTIONS: dict[str, tuple[tuple[str, ...], Callable[[Any], dict[str, Any]]]] = {
+    "guard": (("auto", *_PUBLISHED), lambda _: {"guarded": False}),
+    "budget": (("auto",), lambda share: {"budget": share}),
     "odp": (("motta",), lambda _: {"max_odp_degrees": None}),
     "confidence_gate": (("motta", "sotta"), lambda _: {"min_confidence": None}),
     "first_order": (("motta",), lambda _: {"zeroth_order_share": 1.0}),
@@ -166,14 +202,15 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Callable[[Any], dict[str, Any]]]] = {
     "learning_rate": (_LEARNING, lambda rate: {"learning_rate": rate}),
     "alpha": (("sparse-cl",), lambda alpha: {"top_weight": alpha}),
     "buffer_size": (
-        (*_LEARNING, "bn-stats"),
+        _PUBLISHED,
         lambda size: {"buffer_size": size, "update_every": size},
     ),
-    "update_every": ((*_LEARNING, "bn-stats"), lambda count: {"update_every": count}),
+    "update_every": (_PUBLISHED, lambda count: {"update_every": count}),
 }
 _LIMITS = {
     "learning_rate": math.inf,
     "alpha": 1,
+    "budget": 1,
     "buffer_size": MAX_BUFFER_SIZE,
     "update_every": MAX_ROUND_FRAMES,
 }

@@ -1,17 +1,19 @@
 """The model as a function of one flat parameter vector, and the direction in which to move it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
 
-from acclimate.adapt.losses import entropy, frame_losses
+from acclimate.adapt.losses import batch_loss, entropy
 from acclimate.adapt.memory import plan_recomputation
 from acclimate.adapt.methods import Recipe
+from acclimate.adapt.statistics import BatchStatistics
 from acclimate.adapt.steps import STEP_RULES, Evaluation
 from acclimate.bundle.manifest import LOGITS, NormLayer
-from acclimate.graph.program import Program
+from acclimate.graph.program import Observer, Program
 from acclimate.graph.structure import Graph
 
 # Keeps small gradients out of FP16's subnormal range. A power of two, so it costs no precision.
@@ -52,6 +54,7 @@ class Objective:
         trained = [layer for layer in norms if recipe.train_last_stage or not layer.in_last_stage]
         self.parameters = Flat([n for layer in trained for n in layer.parameters], self._program)
         self.statistics = Flat([n for layer in norms for n in layer.statistics], self._program)
+        self._batch_statistics = BatchStatistics(graph, norms, self._program.constants)
         self.no_prediction = self.parameters.source.new_zeros(graph.outputs[0].shape)
         self.recompute_until: list[int] = []
         if memory_cap is not None and recipe.step != "statistics-only":
@@ -62,25 +65,38 @@ class Objective:
             )
 
     def direction(
-        self, frames: Tensor, present: Tensor, theta: Tensor, statistics: Tensor, usual: Tensor
+        self,
+        frames: Tensor,
+        present: Tensor,
+        theta: Tensor,
+        statistics: Tensor,
+        usual: Tensor,
+        blend: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """The step rule's `Evaluation`, then the new statistics.
 
-        `present` masks out padding, and `usual` is the running mean prediction. It changes no
-        argument and never waits for the device, so it can be one CUDA graph.
+        `present` masks out padding, and `usual` is the running mean prediction. Without a `blend`,
+        BatchNorm uses the batch's statistics. It changes no argument and never waits for the
+        device, so it can be one CUDA graph.
         """
         learns = self.recipe.step != "statistics-only"
         statistics = statistics.clone()
         running = {name: view.data for name, view in self.statistics.views(statistics).items()}
-        momenta = iter([self.recipe.statistics_momentum])  # only the first pass moves them
+        # Only the first pass moves them.
+        modes: Iterator[tuple[float | None, Observer | None]] = (
+            chain([(self.recipe.statistics_momentum, None)], repeat((0.0, None)))
+            if blend is None
+            else chain(
+                [(None, self._batch_statistics.blending(running, blend))], repeat((None, None))
+            )
+        )
 
         def evaluate(
             theta: Tensor, among: Tensor | None = None, *, exact: bool = False
         ) -> Evaluation:
             theta = theta.detach().requires_grad_(learns)
-            logits = self._logits(
-                frames, self.parameters.views(theta) | running, next(momenta, 0.0), exact
-            ).to(theta.dtype)
+            tensors = self.parameters.views(theta) | running
+            logits = self._logits(frames, tensors, *next(modes), exact=exact).to(theta.dtype)
             entropies, probabilities = entropy(logits.detach()), logits.detach().softmax(dim=1)
             selected = present if among is None else among
             if self.recipe.entropy_margin is not None:
@@ -92,15 +108,40 @@ class Objective:
             weights = selected.to(logits.dtype) / selected.sum().clamp(min=1)
             gradient = torch.zeros_like(theta)
             if learns:
-                loss = _LOSS_SCALE * frame_losses(logits, self.recipe).dot(weights)
+                loss = _LOSS_SCALE * batch_loss(logits, weights, self.recipe)
                 gradient = torch.autograd.grad(loss, theta)[0] / _LOSS_SCALE
             return Evaluation(gradient, selected, entropies.dot(weights), weights @ probabilities)
 
         rule = STEP_RULES[self.recipe.step]
         return *rule(evaluate, theta, self.parameters.source, self.recipe), statistics
 
+    @torch.no_grad()
+    def trial(
+        self, frames: Tensor, theta: Tensor, statistics: Tensor, blend: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits that an engine would give, and the statistics, which a `blend` moves first."""
+        statistics = statistics.clone()
+        running = self.statistics.views(statistics)
+        observe = None if blend is None else self._batch_statistics.blending(running, blend)
+        return self._logits(
+            frames, self.parameters.views(theta) | running, None, observe
+        ), statistics
+
+    @torch.no_grad()
+    def survey(self, frames: Tensor) -> tuple[Tensor, float | None]:
+        """The source model's logits, and how far the frames' statistics lie from its own."""
+        distances: list[Tensor] = []
+        logits = self._logits(frames, {}, None, self._batch_statistics.comparing(distances))
+        return logits, float(torch.stack(distances).mean()) if distances else None
+
     def _logits(
-        self, frames: Tensor, tensors: dict[str, Tensor], momentum: float, exact: bool
+        self,
+        frames: Tensor,
+        tensors: dict[str, Tensor],
+        momentum: float | None,
+        observe: Observer | None,
+        *,
+        exact: bool = False,
     ) -> Tensor:
         mixed = self._reduced is not None and not exact
         # Autocast's cache of cast weights can't be part of a CUDA graph.
@@ -111,5 +152,9 @@ class Objective:
         )
         with autocast:
             return self._program(
-                frames, tensors, batch_momentum=momentum, recompute_until=self.recompute_until
+                frames,
+                tensors,
+                batch_momentum=momentum,
+                recompute_until=self.recompute_until,
+                observe=observe,
             )[0]

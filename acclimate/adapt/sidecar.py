@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
+from acclimate.adapt.messages import Candidate, Lesson, Survey
 from acclimate.adapt.methods import Recipe
 from acclimate.bundle.folder import Bundle
 from acclimate.errors import InputError, SidecarError
@@ -64,15 +66,18 @@ class Setup:
     settings: SidecarSettings
 
 
-# An update's frame count, or what to forget.
-Request = int | Literal["reset", "undo"]
+# The slots to survey, an update's lessons and trial, or what to forget.
+Request = Array | tuple[Sequence[Lesson], Lesson | None] | Literal["reset", "undo"]
+
+# A forward and a backward pass, counted in forward passes.
+_PASSES_FOR_A_STEP = 3
 
 
 class Sidecar:
     """Starts at once and loads PyTorch in the background. Frames reach it through `frames`."""
 
     def __init__(self, bundle: Bundle, recipe: Recipe, settings: SidecarSettings) -> None:
-        shape = (recipe.buffer_size, *bundle.manifest.preprocessing.size_hw, 3)
+        shape = (recipe.scene_slots.stop, *bundle.manifest.preprocessing.size_hw, 3)
         self._memory = SharedMemory(create=True, size=math.prod(shape))
         self.frames: Array = np.ndarray(shape, np.uint8, self._memory.buf)
         # In a session of its own, Ctrl-C reaches only the parent, which then closes it.
@@ -87,6 +92,7 @@ class Sidecar:
             Setup(bundle.path, bundle.fingerprint, recipe, self._memory.name, shape, settings)
         )
         self._ready = False
+        self.passes = 0  # of one frame, so far
 
     @property
     def pid(self) -> int:
@@ -95,12 +101,15 @@ class Sidecar:
     def wait_until_ready(self) -> None:
         self._ready = self._ready or self._receive()
 
-    def update(self, frame_count: int) -> dict[str, Array] | None:
-        """Learn from the first `frame_count` frames. The reply is `Learner.update`'s."""
-        self.wait_until_ready()
-        self._send(frame_count)
-        reply: dict[str, Array] | None = self._receive()
-        return reply
+    def survey(self, slots: Array) -> Survey:
+        self.passes += len(slots)
+        return cast(Survey, self._ask(slots))
+
+    def update(self, lessons: Sequence[Lesson], trial: Lesson | None = None) -> Candidate | None:
+        """As `Learner.update`, with slots of `frames` in the place of frames."""
+        self.passes += _PASSES_FOR_A_STEP * sum(len(lesson.frames) for lesson in lessons)
+        self.passes += len(trial.frames) if trial else 0
+        return cast(Candidate | None, self._ask((lessons, trial)))
 
     def reset(self) -> None:
         self._send("reset")
@@ -119,6 +128,11 @@ class Sidecar:
         with contextlib.suppress(BrokenPipeError), self._process:  # closes the pipes
             self._memory.close()
             self._memory.unlink()
+
+    def _ask(self, request: Request) -> Any:
+        self.wait_until_ready()
+        self._send(request)
+        return self._receive()
 
     def _send(self, message: Setup | Request) -> None:
         assert self._process.stdin

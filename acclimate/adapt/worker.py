@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing import resource_tracker
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from acclimate.adapt.messages import Lesson
 from acclimate.adapt.sidecar import Request, Setup
 from acclimate.bundle.folder import Bundle
 from acclimate.errors import BundleError, SidecarError, first_line
@@ -64,12 +66,18 @@ def _serve(inbox: queue.SimpleQueue[Any], reply: Callable[[object], None]) -> No
     learner = learner_for_this_machine(bundle, setup.recipe, setup.settings)
     del bundle
     reply(True)
+
+    def with_frames(lesson: Lesson) -> Lesson:
+        return replace(lesson, frames=frames[lesson.frames])
+
     while True:
         request: Request = inbox.get()
         match request:
+            case np.ndarray():
+                reply(learner.survey(frames[request]))
             case "reset":
                 learner.reset()
             case "undo":
                 learner.undo()
-            case frame_count:
-                reply(learner.update(frames[:frame_count]))
+            case lessons, trial:
+                reply(learner.update([*map(with_frames, lessons)], trial and with_frames(trial)))

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 
-from acclimate.adapt.adapter import Event, Gated, Published
+from acclimate.adapt.adapter import Gated
 from acclimate.adapt.buffer import BalancedBuffer
 from acclimate.adapt.losses import entropy
 from acclimate.adapt.methods import Recipe
+from acclimate.adapt.publisher import Decision
 from acclimate.adapt.steps import Evaluation, flatem
 from acclimate.bundle.folder import Bundle
 from acclimate.bundle.manifest import Manifest
@@ -69,7 +70,8 @@ class EagerMotta:
         self._frames = np.empty((recipe.buffer_size, *manifest.preprocessing.size_hw, 3), np.uint8)
         self._buffer = BalancedBuffer(self._frames, seed)
         self._seen = self._version = 0
-        self.events: list[Event] = []
+        self.gated: list[Gated] = []
+        self.decisions: list[Decision] = []
 
     def predict_prepared(self, frames: Array, /) -> list[Prediction]:
         """Updates come after the batch in which they fall due."""
@@ -86,7 +88,7 @@ class EagerMotta:
         for frame, index in zip(frames[admitted], classes[admitted], strict=True):
             self._buffer.add(frame, int(index))
         numbers = self._seen + np.arange(len(frames))
-        self.events.append(Gated(numbers, confidence, entropy(logits).numpy(), admitted))
+        self.gated.append(Gated(numbers, confidence, entropy(logits).numpy(), admitted))
         predictions = [
             Prediction(int(index), names[index], float(value), self._version)
             for index, value in zip(classes, confidence, strict=True)
@@ -95,7 +97,9 @@ class EagerMotta:
         if self._seen // recipe.update_every > self._version:
             self._update()
             self._version += 1
-            self.events.append(Published(self._version, self._seen - 1))
+            self.decisions.append(
+                Decision("publish", "it has no guard", self._version, self._seen - 1)
+            )
         return predictions
 
     def _update(self) -> None:

@@ -1,10 +1,11 @@
 """A cell is one method on one stream under one clock. These types say what it is and gave."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
-from acclimate.adapt.methods import MethodOptions, check_method
+from acclimate.adapt.methods import MethodOptions, Recipe, check_method, recipe_for
 from acclimate.bench.scenarios import Scenario
+from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError
 
 BASELINE = "baseline"
@@ -35,8 +36,12 @@ def parse_method(spec: str) -> tuple[str, MethodOptions]:
     options = MethodOptions(**{k.replace("-", "_"): v for k, v in changes.items()})  # type: ignore[arg-type]
     if name == BASELINE and not (options.odp and options.confidence_gate):
         raise InputError("the baseline is MoTTA as its authors run it, with both gates")
-    check_method("motta" if name == BASELINE else name, options)
+    check_method(_method_behind(name), options)
     return name, options
+
+
+def _method_behind(name: str) -> str:
+    return "motta" if name == BASELINE else name
 
 
 def parse_clock(clock: str) -> float | None:
@@ -58,6 +63,17 @@ class Cell:
     method: str
     seed: int
     deadline_ms: float | None = None  # for a camera's clock
+    guarded: bool = True  # false lifts the guard from the published methods
+
+    @property
+    def name_and_options(self) -> tuple[str, MethodOptions]:
+        name, options = parse_method(self.method)
+        lifted = not self.guarded and name not in ("auto", "none")
+        return name, replace(options, guard=False) if lifted else options
+
+    def recipe(self, model: Manifest) -> Recipe | None:
+        name, options = self.name_and_options
+        return recipe_for(_method_behind(name), model, options)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 import psutil
 
-from acclimate.adapt.adapter import Event, Gated, Published
-from acclimate.adapt.methods import Recipe, recipe_for
+from acclimate.adapt.adapter import Gated
+from acclimate.adapt.methods import Recipe
+from acclimate.adapt.publisher import Decision
 from acclimate.bench import clocks
-from acclimate.bench.cells import BASELINE, LOCKSTEP, Cell, Measurement, parse_clock, parse_method
+from acclimate.bench.cells import BASELINE, LOCKSTEP, Cell, Measurement, parse_clock
 from acclimate.bench.metrics import auroc, calibration_error
 from acclimate.bench.rendering import StreamFrame
 from acclimate.bundle.folder import Bundle
@@ -36,10 +37,10 @@ def measure(
     report_position: Callable[[int], None],
 ) -> Measurement:
     """Call it in a new process, or the memory figures include what ran before."""
-    name, options = parse_method(cell.method)
-    recipe = recipe_for("motta" if name == BASELINE else name, bundle.manifest, options)
+    (name, options), recipe = cell.name_and_options, cell.recipe(bundle.manifest)
     rate, batch_size = parse_clock(cell.clock), engine.batch_size
-    events: list[Event] = []
+    gated: list[Gated] = []
+    decisions: list[Decision] = []
     predict: clocks.Predict
     with _PeakMemory() as memory, contextlib.ExitStack() as stack:
         if recipe and name == BASELINE:
@@ -48,11 +49,8 @@ def measure(
             method = EagerMotta(
                 source_module(bundle), bundle.manifest, recipe, engine.device, cell.seed
             )
-            predict, batch_size, events = (
-                method.predict_prepared,
-                recipe.update_every,
-                method.events,
-            )
+            predict, batch_size = method.predict_prepared, recipe.update_every
+            gated, decisions = method.gated, method.decisions
         else:
             classifier = Classifier(
                 bundle,
@@ -63,7 +61,8 @@ def measure(
                 batch_size=batch_size,
                 lockstep=cell.clock == LOCKSTEP,
                 seed=cell.seed,
-                listener=events.append,
+                on_decision=decisions.append,
+                on_gate=gated.append,
             )
             stack.enter_context(classifier).wait_until_ready()
             predict = classifier.predict_prepared
@@ -91,11 +90,12 @@ def measure(
     def error(part: Array) -> float | None:
         return _percent(wrong[part][wanted[part]])
 
+    published = [decision for decision in decisions if decision.verdict == "publish"]
     everything = np.arange(len(stream))
     time_bins = int(np.clip(len(stream) // _FEWEST_FRAMES_IN_A_BIN, 2, _MOST_TIME_BINS))
     latencies = 1000 * np.quantile([answer.latency for answer in answers], [0.5, 0.99])
     ece = calibration_error(confidence[wanted[positions]], correct[wanted[positions]])
-    gate_auroc, purity = _gate_quality(events, recipe, wanted[positions])
+    gate_auroc, purity = _gate_quality(gated, recipe, wanted[positions])
     if recipe and recipe.max_odp_degrees is not None:
         gate_auroc = _odp_auroc(stream, wanted, bundle, engine)
     return Measurement(
@@ -107,8 +107,8 @@ def measure(
         missed=100 * float(1 - in_time.sum() / len(stream)),
         serving_memory_mb=memory.own / 1e6,
         sidecar_memory_mb=memory.children / 1e6 or None,
-        updates=sum(isinstance(event, Published) for event in events),
-        staleness_frames=_staleness(events, answers),
+        updates=len(published),
+        staleness_frames=_staleness(published, answers),
         gate_auroc=gate_auroc,
         confidence_auroc=auroc(confidence, wanted[positions]),
         gate_purity=purity,
@@ -138,10 +138,9 @@ def _percent(flags: Array) -> float | None:
 
 
 def _gate_quality(
-    events: list[Event], recipe: Recipe | None, wanted: Array
+    gated: list[Gated], recipe: Recipe | None, wanted: Array
 ) -> tuple[float | None, float | None]:
     """The AUROC of the gate's free score, and the share of wanted frames in what it let in."""
-    gated = [event for event in events if isinstance(event, Gated)]
     if not recipe or not gated or wanted.all():
         return None, None
     seen = wanted[np.concatenate([event.frame_numbers for event in gated])]
@@ -167,13 +166,13 @@ def _odp_auroc(
     return auroc(-degrees, wanted[sample])
 
 
-def _staleness(events: list[Event], answers: list[clocks.Answer]) -> float | None:
+def _staleness(published: list[Decision], answers: list[clocks.Answer]) -> float | None:
     """The mean count of frames between the last that an update saw and the first that it served."""
     first_served = {answer.prediction.version: answer.position for answer in reversed(answers)}
     gaps = [
-        first_served[event.version] - answers[event.last_frame_number].position - 1
-        for event in events
-        if isinstance(event, Published) and event.version in first_served
+        first_served[event.version] - answers[event.frame].position - 1
+        for event in published
+        if event.version in first_served
     ]
     return float(np.mean(gaps)) if gaps else None
 

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from acclimate.bench.corruptions import corrupt
-from acclimate.bench.scenarios import Shot
+from acclimate.bench.scenarios import BLACK, STATIC, Shot
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError
 from acclimate.files import cache_folder, replace_file
@@ -71,7 +71,12 @@ def _render(shot: Shot, preprocessing: Preprocessing, folder: Path) -> StreamFra
     if not path.exists():
         frame, random = original.load(preprocessing), np.random.default_rng(int(key, 16))
         frame = _retaken(frame, random) if shot.take else frame
-        frame = corrupt(frame, shot.corruption, shot.severity, random) if shot.corruption else frame
+        if shot.corruption in (BLACK, STATIC):
+            frame = random.integers(
+                256 if shot.corruption == STATIC else 1, size=frame.shape, dtype=np.uint8
+            )
+        elif shot.corruption:
+            frame = corrupt(frame, shot.corruption, shot.severity, random)
         Image.fromarray(frame).save(content := io.BytesIO(), "JPEG", quality=_IMAGENET_C_QUALITY)
         path.parent.mkdir(exist_ok=True)
         replace_file(path, content.getvalue())

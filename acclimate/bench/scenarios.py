@@ -1,7 +1,7 @@
 """A scenario says which photo each frame shows, and through which shift."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -11,6 +11,8 @@ from acclimate.bench.datasets import Dataset, Photo
 from acclimate.errors import InputError
 
 CLEAN = "clean"
+# A camera that fails: it shows nothing, its last frame, or pure noise. These frames aren't scored.
+OUTAGES = BLACK, FROZEN, STATIC = "black", "frozen", "static"
 ORDERS = ("shuffled", "imbalanced", "sorted")
 MAX_FRAMES = 5_000_000
 # A fixed camera's frames differ a little. This many different takes are made of each scene.
@@ -29,10 +31,11 @@ class Scenario:
     shifted_strays: bool = False
 
     def __post_init__(self) -> None:
-        if unknown := [shift for shift in self.shifts if shift not in (CLEAN, *CORRUPTIONS)]:
-            raise InputError(
-                f"unknown shift '{unknown[0]}'; choose from clean, {', '.join(CORRUPTIONS)}"
-            )
+        known = (CLEAN, *CORRUPTIONS, *OUTAGES)
+        if unknown := [shift for shift in self.shifts if shift not in known]:
+            raise InputError(f"unknown shift '{unknown[0]}'; choose from {', '.join(known)}")
+        if (first := self.shifts[0]) in OUTAGES:
+            raise InputError(f"an outage follows a picture, as in clean,{first},clean")
         if self.order not in ORDERS:
             raise InputError(f"unknown order '{self.order}'; choose from {', '.join(ORDERS)}")
         if not 1 <= self.severity <= 5:
@@ -75,8 +78,13 @@ class Shot:
 def plan_stream(scenario: Scenario, dataset: Dataset, strays: list[Photo], seed: int) -> list[Shot]:
     if scenario.stray_ratio != 0 and not strays:
         raise InputError("a scenario with strays needs a folder of them: pass --strays")
-    random, stream = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    stream: list[Shot] = []
+    length = 0
     for shift in scenario.shifts * scenario.cycles:
+        if shift in OUTAGES:
+            stream += _outage(shift, stream[-1], length)
+            continue
         photos = dataset.photos(shift, scenario.severity)
         wanted_count, stray_count = _counts(scenario, len(photos), len(strays))
         corruption = None if shift == CLEAN else shift
@@ -99,9 +107,17 @@ def plan_stream(scenario: Scenario, dataset: Dataset, strays: list[Photo], seed:
         others = (
             Shot(p, on_strays, scenario.severity) for p in _drawn(strays, stray_count, random)
         )
-        is_stray = random.permutation(wanted_count + stray_count) < stray_count
+        length = wanted_count + stray_count
+        is_stray = random.permutation(length) < stray_count
         stream += [next(others if stray else wanted) for stray in is_stray]
     return stream
+
+
+def _outage(kind: str, last: Shot, length: int) -> list[Shot]:
+    last = replace(last, photo=Photo(last.photo.file, None))
+    if kind == STATIC:
+        return [replace(last, corruption=kind, take=1 + i % _TAKES) for i in range(length)]
+    return [last if kind == FROZEN else replace(last, corruption=kind)] * length
 
 
 def _counts(scenario: Scenario, photos: int, strays: int) -> tuple[int, int]:

@@ -17,7 +17,6 @@ from pathlib import Path
 
 import msgspec
 
-from acclimate.adapt.methods import recipe_for
 from acclimate.bench.cells import BASELINE, Cell, Measurement, parse_clock, parse_method
 from acclimate.bench.class_mask import with_classes
 from acclimate.bench.datasets import Dataset, Photo, read_strays
@@ -46,6 +45,7 @@ class Sweep:
     clocks: tuple[str, ...]
     seeds: int
     deadline_ms: float | None = None
+    guarded: bool = True
 
     def __post_init__(self) -> None:
         for method in self.methods:
@@ -66,7 +66,7 @@ class Sweep:
         for clock, method in itertools.product(self.clocks, self.methods):
             rate = parse_clock(clock)
             deadline = rate and (self.deadline_ms or max(_SHORTEST_DEADLINE_MS, 1000 / rate))
-            cells.append(Cell(scenario, clock, method, seed, deadline))
+            cells.append(Cell(scenario, clock, method, seed, deadline, self.guarded))
         return cells
 
 
@@ -92,7 +92,7 @@ def run_sweep(
             _log.info("The data has %d of the model's classes; the others are masked", len(classes))
             bundle = with_classes(bundle, classes, Path(scratch))
             dataset = Dataset(data, bundle.manifest)
-        recipes = {method: _check_fits(method, bundle) for method in sweep.methods}
+        recipes = {c.method: _check_fits(c, bundle) for c in sweep.cells(sweep.scenarios[0], 0)}
         streams = _render_streams(sweep, dataset, stray_photos, bundle, progress)
         setting = bundle.fingerprint, engine, environment()
         (output / "cells").mkdir(parents=True, exist_ok=True)
@@ -123,14 +123,13 @@ def run_sweep(
     return Outcome(in_order, len(bundle.manifest.class_names))
 
 
-def _check_fits(method: str, bundle: Bundle) -> object:
+def _check_fits(cell: Cell, bundle: Bundle) -> object:
     """So that a method which can't run on this model is reported before anything is timed."""
-    name, options = parse_method(method)
-    if name == BASELINE:
+    if cell.name_and_options[0] == BASELINE:
         from acclimate.bench.baseline import source_module
 
         source_module(bundle)
-    return recipe_for("motta" if name == BASELINE else name, bundle.manifest, options)
+    return cell.recipe(bundle.manifest)
 
 
 def _render_streams(

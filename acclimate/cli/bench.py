@@ -15,7 +15,7 @@ from acclimate.errors import InputError, first_line
 if TYPE_CHECKING:
     from acclimate.bench.results import Table
 
-_DEFAULT_METHODS = ("none", "bn-stats", "tent", "sparse-cl", "motta")
+_DEFAULT_METHODS = ("none", "auto", "bn-stats", "sparse-cl", "motta")
 _DEFAULT_FRAMES, _DEFAULT_SEEDS, _DEFAULT_STRAY_RATIO = 320, 3, 0.25
 
 
@@ -40,6 +40,9 @@ def bench(
     preset: Annotated[
         str | None, Option(help="One of the papers' tables: see docs/bench.md.")
     ] = None,
+    no_guard: Annotated[
+        bool, Option("--no-guard", help="Run the published methods as their papers do.")
+    ] = False,
     shift: Annotated[
         list[str] | None,
         _stream("A corruption, or several in a row: fog,snow,clean. gaussian_noise if unset."),
@@ -130,6 +133,7 @@ def bench(
         clocks=tuple(dict.fromkeys(clock or ["lockstep"])),
         seeds=(1 if paper else _DEFAULT_SEEDS) if seeds is None else seeds,
         deadline_ms=deadline_ms,
+        guarded=not (no_guard or paper),
     )
     console.print(f"Serving with {choice}")
     try:
@@ -140,6 +144,7 @@ def bench(
             "engine": f"{choice}, in batches of {choice.batch_size}",
             "classes scored": str(outcome.class_count),
             "seeds": str(sweep.seeds),
+            "guard": "on" if sweep.guarded else "lifted from the published methods",
             "bundle": bundle.fingerprint,
             "command": shlex.join(["acclimate", *sys.argv[1:]]),
             **({"preset": paper.description} if paper else {}),

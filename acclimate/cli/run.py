@@ -22,7 +22,7 @@ def _tuning(*names: str, help: str) -> Any:
 def run(
     model: Annotated[str, Argument(help="A bundle, or a timm or torchvision name.")],
     sources: Annotated[list[str], Argument(help="Pictures, video files or folders.")],
-    method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")],
+    method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = "auto",
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write here, not to standard output.")
     ] = None,
@@ -39,6 +39,9 @@ def run(
     sidecar_precision: Annotated[str, shared.hardware("fp32, or mixed if unset.")] = "mixed",
     sidecar_memory: Annotated[
         float | None, shared.hardware("GB for an update's tensors; 35% of the device's if unset.")
+    ] = None,
+    budget: Annotated[
+        float | None, _tuning(help="auto: the sidecar's share of the time; 0.15 if unset.")
     ] = None,
     no_odp: Annotated[bool, _tuning("--no-odp", help="motta: no ODP gate.")] = False,
     no_confidence_gate: Annotated[
@@ -64,6 +67,7 @@ def run(
     from acclimate.runtime.sources import Source, is_media
 
     options = MethodOptions(
+        budget=budget,
         odp=not no_odp,
         confidence_gate=not no_confidence_gate,
         first_order=not no_first_order,
@@ -118,11 +122,10 @@ def run(
 
 
 def _describe(summary: "Summary") -> str:
-    discarded = summary.discarded_updates
     return (
         f"{summary.frames} frames in {summary.seconds:.1f} s: "
         f"{summary.frames_per_second:.1f} frames/s, "
         f"latency p50 {summary.latency_p50_ms:.1f} ms, p99 {summary.latency_p99_ms:.1f} ms\n"
-        f"{summary.admitted} frames admitted, {summary.updates} updates"
-        + (f", {discarded} more discarded as not finite" if discarded else "")
+        f"{summary.admitted} frames admitted; the guard published {summary.updates} updates, "
+        f"held {summary.holds} times and rolled back {summary.rollbacks} times"
     )

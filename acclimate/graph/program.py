@@ -82,7 +82,8 @@ class Program:
         values = {**self.constants, **(overrides or {}), self._input: frames}
         start = 0
         for cut in recompute_until:
-            values = self._run_recomputed(self._steps[start : cut + 1], values, batch_momentum)
+            segment = self._steps[start : cut + 1]
+            values = self._run_recomputed(segment, values, batch_momentum, observe)
             start = cut + 1
         values = self._run(self._steps[start:], values, batch_momentum, observe)
         return [values[name] for name in self._outputs]
@@ -92,12 +93,16 @@ class Program:
         return [step.node.output for step in self._steps]
 
     def _run_recomputed(
-        self, steps: Sequence[_Step], values: dict[str, Tensor], batch_momentum: float | None
+        self,
+        steps: Sequence[_Step],
+        values: dict[str, Tensor],
+        batch_momentum: float | None,
+        observe: Observer | None,
     ) -> dict[str, Tensor]:
         # The second run must not move the statistics again.
-        momenta = iter([batch_momentum, batch_momentum and 0.0])
+        modes = iter([(batch_momentum, observe), (batch_momentum and 0.0, None)])
         results: dict[str, Tensor] = checkpoint(
-            lambda: self._run(steps, dict(values), next(momenta)),
+            lambda: self._run(steps, dict(values), *next(modes)),
             use_reentrant=False,
             preserve_rng_state=False,
         )

@@ -38,8 +38,11 @@ class Summary:
     latency_p99_ms: float
     admitted: int
     updates: int
-    discarded_updates: int
-    """Those whose result was not finite."""
+    """The states that the guard published."""
+    holds: int
+    """The times that it changed nothing."""
+    rollbacks: int
+    """The times that it went back to the source model."""
 
     @property
     def frames_per_second(self) -> float:

@@ -1,0 +1,137 @@
+"""What happens in a round: the part that all methods share, and the published methods' own."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from acclimate.adapt.buffer import BUFFERS
+from acclimate.adapt.gates import ServedBatch, passes_gate
+from acclimate.adapt.guard import VARIED_SCENES, Guard, Ruling, Verdict
+from acclimate.adapt.messages import Candidate, Lesson, Scores
+from acclimate.adapt.methods import PROBE_SCENES, Recipe
+from acclimate.adapt.publisher import NOT_FINITE, Publisher
+from acclimate.adapt.scenes import RECENT_FRAMES, Scene, SceneMemory
+from acclimate.adapt.shift import shift_level
+from acclimate.adapt.sidecar import Sidecar
+from acclimate.bundle.manifest import Manifest
+from acclimate.graph.structure import Array
+from acclimate.runtime.engines.base import Engine
+
+# Of a few scenes, only those in view matter.
+_FRAMES_IN_VIEW = VARIED_SCENES - 1
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a stream's rounds work with."""
+
+    manifest: Manifest
+    recipe: Recipe
+    sidecar: Sidecar
+    publisher: Publisher
+
+
+class Rounds(ABC):
+    """One stream's. Everything here runs on the adapter's thread."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._recipe, self._sidecar = parts.recipe, parts.sidecar
+        self.publisher = parts.publisher
+        self._class_count = len(parts.manifest.class_names)
+        self._batch_norms = sum(layer.kind == "batch" for layer in parts.manifest.norms)
+        self._memory = SceneMemory(parts.sidecar.frames, parts.recipe.scene_slots)
+
+    @abstractmethod
+    def look(self, batch: ServedBatch, version: int) -> Array:
+        """Which of the frames were admitted."""
+
+    @abstractmethod
+    def conclude(self) -> None:
+        """The round has looked at all its frames."""
+
+    def _probes(self) -> list[Scene]:
+        recent = self._memory.within(RECENT_FRAMES)[-PROBE_SCENES:]
+        if self._memory.variety >= VARIED_SCENES:
+            return recent
+        return self._memory.within(_FRAMES_IN_VIEW) or recent[-1:]
+
+    def _guard(self, probes: list[Scene], *, served_counts: bool = True) -> Guard:
+        survey = self._sidecar.survey(slots(probes))
+        version = self.publisher.version
+        return Guard(
+            self._class_count,
+            shift_level(survey, [scene.conditions for scene in probes], self._class_count),
+            survey.scores,
+            Scores(
+                *map(np.array, zip(*((s.class_index, s.confidence) for s in probes), strict=True))
+            ),
+            np.array([served_counts and scene.version == version != 0 for scene in probes]),
+        )
+
+    def _decline(self, reason: str) -> Verdict:
+        """Nothing adapted should serve."""
+        verdict: Verdict = "roll back" if self.publisher.version else "hold"
+        return self.publisher.carry_out(Ruling(verdict, reason))
+
+    def _submit(
+        self, candidate: Candidate | None, guard: Guard | None, otherwise: Ruling | None = None
+    ) -> Verdict:
+        """`otherwise` is for the served state, if the candidate doesn't take its place."""
+        if candidate is None:
+            return self.publisher.carry_out(otherwise or NOT_FINITE)
+        ruling = Ruling("publish", "the guard is lifted")
+        if guard and self._recipe.guarded and candidate.scores:
+            ruling = guard.judge_candidate(candidate.scores)
+        if otherwise and ruling.verdict == "hold":
+            ruling = otherwise
+        return self.publisher.carry_out(ruling, candidate.tensors)
+
+
+class FixedRounds(Rounds):
+    """As in the papers: a gate fills a buffer, and every round ends in an update."""
+
+    def __init__(self, parts: Parts, odp_engine: Engine | None, seed: int) -> None:
+        super().__init__(parts)
+        self._odp_engine = odp_engine
+        storage = parts.sidecar.frames[: parts.recipe.buffer_size]
+        self._buffer = BUFFERS[parts.recipe.buffer](storage, seed)
+
+    def look(self, batch: ServedBatch, version: int) -> Array:
+        if self._recipe.guarded:
+            self._memory.add(batch, version)
+        admitted = np.arange(len(batch)) < self._buffer.ungated_room
+        admitted |= passes_gate(batch, ~admitted, self._recipe, self._odp_engine)
+        for index in np.flatnonzero(admitted):
+            self._buffer.add(batch.frames[index], int(batch.class_index[index]))
+        return admitted
+
+    def conclude(self) -> None:
+        # Batch statistics need two frames.
+        has_enough = len(self._buffer) >= (2 if self._batch_norms else 1)
+        lessons = [Lesson(np.arange(len(self._buffer)))] if has_enough else []
+        if self._recipe.guarded:
+            self._guarded_update(lessons)
+        elif lessons:
+            self._submit(self._sidecar.update(lessons), None)
+        if lessons:
+            self._buffer.after_update()
+
+    def _guarded_update(self, lessons: list[Lesson]) -> None:
+        if not self._memory.within(self._recipe.update_every):
+            self.publisher.carry_out(Ruling("hold", "the frames show nothing"))
+            return
+        probes = self._probes()
+        if not probes or not (lessons or self.publisher.version):
+            return
+        guard = self._guard(probes)
+        if guard.shift < 1 and not guard.is_varied:
+            self._decline(f"there are few scenes, and no shift (level {guard.shift:.2f})")
+        elif ruling := guard.judge_served():
+            self.publisher.carry_out(ruling)
+        elif lessons:
+            self._submit(self._sidecar.update(lessons, Lesson(slots(probes))), guard)
+
+
+def slots(scenes: list[Scene]) -> Array:
+    return np.array([scene.slot for scene in scenes])

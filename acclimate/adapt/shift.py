@@ -1,0 +1,29 @@
+"""Whether the picture differs from what the model was trained on, without that data."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from acclimate.adapt.appearance import CONDITIONS_SPREAD, USUAL_CONDITIONS
+from acclimate.adapt.messages import Survey
+from acclimate.graph.structure import Array
+
+# Each limit has a part for how clean data sets differ, and one for how one scene differs.
+_STATISTICS_LIMIT = 0.15, 0.33
+_CONDITIONS_LIMIT = 0.8, 2.4
+_LEAST_CLEAN_CONFIDENCE = 0.6
+
+
+def shift_level(survey: Survey, conditions: Sequence[Array], class_count: int) -> float:
+    """Over 1 for a shift. `conditions` are those of the surveyed scenes."""
+
+    def limit(between_sets: float, between_scenes: float) -> float:
+        return math.hypot(between_sets, between_scenes / math.sqrt(len(conditions)))
+
+    if survey.statistics_distance is not None:
+        return survey.statistics_distance / limit(*_STATISTICS_LIMIT)
+    # Without BatchNorm a model keeps no record of its data, so photographs stand in for it.
+    unusual = np.abs((np.mean(conditions, axis=0) - USUAL_CONDITIONS) / CONDITIONS_SPREAD).max()
+    doubt = (1 - survey.scores.confidence.mean()) / (1 - 1 / class_count)
+    return float(max(unusual / limit(*_CONDITIONS_LIMIT), doubt / (1 - _LEAST_CLEAN_CONFIDENCE)))
