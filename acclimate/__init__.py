@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from acclimate.adapt.publisher import Decision as Decision
     from acclimate.bundle.folder import Bundle as Bundle
     from acclimate.bundle.manifest import Preprocessing as Preprocessing
+    from acclimate.calibration.calibrator import CalibrationReport as CalibrationReport
+    from acclimate.calibration.calibrator import calibrate as calibrate
     from acclimate.classifier import Classifier as Classifier
     from acclimate.errors import AcclimateError as AcclimateError
     from acclimate.export.exporter import export_bundle as export_bundle
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "AcclimateError": "errors",
     "Bundle": "bundle.folder",
+    "CalibrationReport": "calibration.calibrator",
     "Classifier": "classifier",
     "Decision": "adapt.publisher",
     "FrameResult": "runtime.results",
@@ -26,6 +29,7 @@ _HOMES = {
     "Prediction": "runtime.results",
     "Preprocessing": "bundle.manifest",
     "Summary": "runtime.results",
+    "calibrate": "calibration.calibrator",
     "export_bundle": "export.exporter",
 }
 __all__ = list(_HOMES)

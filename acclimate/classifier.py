@@ -14,7 +14,7 @@ from acclimate.adapt.gates import ServedBatch
 from acclimate.adapt.methods import MethodOptions, check_method, recipe_for
 from acclimate.adapt.publisher import Decision
 from acclimate.adapt.sidecar import Sidecar, sidecar_settings
-from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY
+from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS
 from acclimate.errors import EngineError, InputError
 from acclimate.graph.structure import Array
 from acclimate.models import Model, open_model
@@ -22,6 +22,7 @@ from acclimate.runtime.engines.choice import choose_engine
 from acclimate.runtime.pictures import Picture, prepare
 from acclimate.runtime.prefetch import decoded_batches
 from acclimate.runtime.results import FrameResult, Latencies, Prediction, Summary
+from acclimate.runtime.scoring import familiarity, tempered_confidence, unknown_threshold
 from acclimate.runtime.sources import Source, streams
 from acclimate.runtime.swap import SwappingEngine
 
@@ -45,6 +46,7 @@ class Classifier:
         batch_size: int | None = None,
         lockstep: bool = False,
         seed: int = 0,
+        false_alarm_rate: float | None = None,
         sidecar_device: str | None = None,
         sidecar_precision: str = "mixed",
         sidecar_memory_gb: float | None = None,
@@ -63,6 +65,13 @@ class Classifier:
             lockstep=lockstep,
         )
         self.bundle = bundle = open_model(model)
+        self.engine = self.engine.for_bundle(bundle)
+        self._calibration = bundle.manifest.calibration
+        self._unknown_below = (
+            None
+            if false_alarm_rate is None
+            else unknown_threshold(self._calibration, false_alarm_rate)
+        )
         self._latencies = Latencies()
         self._frames = self._unreadable = 0
         self._started = self._finished = 0.0
@@ -176,20 +185,27 @@ class Classifier:
 
     def _serve(self, frames: Array) -> list[Prediction]:
         began = time.perf_counter()
-        version, scores = self._served.run(frames, (CLASS_INDEX, CONFIDENCE, ENTROPY))
+        calibration, outputs = self._calibration, [CLASS_INDEX, CONFIDENCE, ENTROPY]
+        version, results = self._served.run(frames, [*outputs, LOGITS] if calibration else outputs)
         self._latencies.add(time.perf_counter() - began, len(frames))
-        numbers = self._frames + np.arange(len(frames))
-        batch, names = ServedBatch(numbers, frames, *scores), self.bundle.manifest.class_names
-        if not np.isfinite(batch.confidence).all():
+        class_index, confidence, entropy, *logits = results
+        if not np.isfinite(confidence).all():
             raise EngineError(f"{self.engine} overflowed on a frame, at version {version}")
+        reported = familiar = confidence
+        if calibration:
+            reported = tempered_confidence(logits[0], calibration.temperature)
+            familiar = familiarity(logits[0], calibration.gates.score)
         if self._adapter:
+            numbers = self._frames + np.arange(len(frames))
+            batch = ServedBatch(numbers, frames, class_index, confidence, entropy, familiar)
             self._adapter.observe(batch, version)
         self._frames += len(frames)
         self._finished = time.perf_counter()
+        names, limit = self.bundle.manifest.class_names, self._unknown_below
         return [
-            Prediction(index, names[index], confidence, version)
-            for index, confidence in zip(
-                batch.class_index.tolist(), batch.confidence.tolist(), strict=True
+            Prediction(index, names[index], sure, version, None if limit is None else score < limit)
+            for index, sure, score in zip(
+                class_index.tolist(), reported.tolist(), familiar.tolist(), strict=True
             )
         ]
 

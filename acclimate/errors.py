@@ -25,6 +25,10 @@ class SidecarError(AcclimateError):
     """The learning process failed."""
 
 
+class CalibrationError(AcclimateError):
+    """A precision costs too much accuracy on this model."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's exception says, cut to fit inside one of our messages."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__

@@ -37,11 +37,12 @@ def streams(
     shift = shifts[seed % len(shifts)]
     yield "Clean, varied", plan(CLEAN, frames=256), 0
     for part in range(scenes):
-        yield "Clean, one scene", plan(CLEAN, frames=48, scenes=1, part=part), 16
+        yield "Clean, one scene", plan(CLEAN, frames=56, scenes=1, part=part), 32
     for part, name in zip(range(2 * scenes), itertools.cycle(shifts)):
-        yield "Shifted, one scene", plan(name, frames=48, scenes=1, part=part), 16
+        yield "Shifted, one scene", plan(name, frames=56, scenes=1, part=part), 32
     for part, name in enumerate(shifts):
-        yield "Shifted, five scenes", plan(name, frames=240, scenes=5, part=100 + part), 0
+        yield "Shifted, five scenes", plan(name, frames=320, scenes=5, part=100 + part), 0
+    yield "Shifted, varied", plan(shift, frames=256), 0
     yield "Shifted, sorted by class", plan(shift, frames=256, order="sorted"), 0
     clean_again = plan(CLEAN, frames=RECOVERY_FRAMES + SCORED_FRAMES, part=1)
     yield "Clean after a shift", plan(shift, frames=128) + clean_again, -SCORED_FRAMES

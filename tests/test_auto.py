@@ -1,12 +1,13 @@
 """`auto` and the guard on real models and photos: small, seeded versions of the safety table."""
 
+import copy
 import time
 
 import numpy as np
 import pytest
+import torch
 
-from acclimate import Classifier, Decision, MethodOptions
-from acclimate.bench.class_mask import with_classes
+from acclimate import Classifier, Decision, MethodOptions, export_bundle
 from acclimate.bench.datasets import Dataset
 from acclimate.bench.rendering import render
 from acclimate.bench.scenarios import OUTAGES, Scenario, plan_stream
@@ -118,8 +119,13 @@ def test_a_model_without_batch_norm_gains_and_sleeps(exported, photos):
 
 
 def test_one_class_of_two_is_not_spread_over_both(exported, photos, tmp_path):
-    """A dog or a ship, and only dogs pass, at dusk."""
-    bundle = with_classes(exported("mobilenetv3")[1], [207, 510], tmp_path)
+    """Dogs against furry wild animals, and only dogs pass, at dusk."""
+    module = copy.deepcopy(exported("mobilenetv3")[0])
+    rows = module.classifier.weight.detach()
+    module.reset_classifier(2)
+    module.classifier.weight.data = 3 * torch.stack([rows[151:269].mean(0), rows[269:300].mean(0)])
+    module.classifier.bias.data.zero_()
+    bundle = export_bundle(module, tmp_path / "bundle")
     folders = sorted(photos.iterdir())[151:269]
     files = np.random.default_rng(0).permutation([f for d in folders for f in sorted(d.iterdir())])
     dogs = np.stack([read_still(file, bundle.manifest.preprocessing) // 4 for file in files[:160]])
@@ -127,7 +133,7 @@ def test_one_class_of_two_is_not_spread_over_both(exported, photos, tmp_path):
         errors = [
             np.mean([p.class_index for p in c.predict_prepared(dogs)]) for c in (frozen, auto)
         ]
-        assert auto.summary().updates
+        assert auto.summary().updates + auto.summary().holds > 1  # it saw the shift
     assert errors[1] <= errors[0] + 0.02
 
 

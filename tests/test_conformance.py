@@ -12,14 +12,14 @@ from acclimate.adapt.losses import entropy
 from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS, ODP_DEGREES
 from acclimate.bundle.norm_state import NormState
 from acclimate.errors import EngineError
-from acclimate.runtime.engines.choice import ENGINES, PRECISIONS, choose_engine
+from acclimate.runtime.engines.choice import ENGINES, choose_engine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.self_check import TOLERANCES
 from acclimate.runtime.swap import SwappingEngine
 from tests import nets
 
 
-@pytest.fixture(params=[(e, p) for e in ENGINES for p in PRECISIONS], ids="-".join)
+@pytest.fixture(params=[(e, p) for e in ENGINES for p in TOLERANCES], ids="-".join)
 def choice(request):
     try:
         return choose_engine(*request.param, batch_size=8)

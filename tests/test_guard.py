@@ -57,6 +57,13 @@ def test_a_candidate_is_judged_against_the_source(source, candidate, verdict):
     assert guard(source).judge_candidate(candidate).verdict == verdict
 
 
+def test_with_few_classes_spreading_the_answers_earns_nothing():
+    source = scores([0] * 14 + [1] * 2, 0.8)
+    few = Guard(2, 2.0, source, source, np.zeros(16, bool))
+    assert few.judge_candidate(scores([0, 1] * 8, 0.78)).verdict == "hold"
+    assert few.judge_candidate(scores([0] * 14 + [1] * 2, 0.82)).verdict == "publish"
+
+
 def test_the_served_state_is_judged_too_and_is_a_rival():
     source = scores([1], 0.5)
     assert guard(source).judge_served() is None
@@ -104,7 +111,7 @@ def test_drift_is_quiet_for_long_and_then_quick(step, rounds_to_notice):
 def remembered(frames, slots=64):
     storage = np.zeros((slots, *frames.shape[1:]), np.uint8)
     memory, numbers = SceneMemory(storage, range(slots)), np.arange(len(frames))
-    memory.add(ServedBatch(numbers, frames, numbers, np.ones(len(frames)), np.ones(len(frames))), 0)
+    memory.add(ServedBatch(numbers, frames, numbers, *np.ones((3, len(frames)))), 0)
     for scene in memory.scenes:
         np.testing.assert_array_equal(storage[scene.slot], frames[scene.class_index])
     return memory

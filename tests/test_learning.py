@@ -65,7 +65,12 @@ def test_the_recent_buffer_holds_the_newest_frames(count, capacity):
 def test_the_gate_needs_both_confidence_and_a_low_odp_score(bundle, frames):
     confidence = np.resize([0.32, 0.33, 0.9], len(frames))
     batch = ServedBatch(
-        np.arange(len(frames)), frames, np.zeros(len(frames), int), confidence, np.ones(len(frames))
+        np.arange(len(frames)),
+        frames,
+        np.zeros(len(frames), int),
+        confidence,
+        np.ones(len(frames)),
+        confidence,
     )
     asked = np.ones(len(frames), bool)
     with OnnxRuntimeEngine(bundle.graph("odp")) as engine:

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from acclimate.errors import EngineError
-from acclimate.runtime.engines.choice import PRECISIONS, serving_graph
+from acclimate.graph.quantization import Int8Graph, quantizable_layers, ranged_values
+from acclimate.runtime.engines.choice import serving_graph
 from acclimate.runtime.engines.plan_cache import CacheEntry
 
 trt = pytest.importorskip("tensorrt_rtx", reason="tensorrt-rtx exists for x86-64 only")
@@ -23,7 +24,7 @@ def new_builder():
     return lambda graph, names: builder(graph.to_onnx().SerializeToString(), graph.input, 32, names)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("graph_name", ["classifier", "odp"])
 @pytest.mark.parametrize("name", ["resnet50", "mobilenetv3", "vit-tiny", "odd-norms", "group-norm"])
 def test_builds_with_every_refreshed_weight_refittable(
@@ -36,8 +37,28 @@ def test_builds_with_every_refreshed_weight_refittable(
         if graph_name == "classifier"
         else {}
     )
-    builder = new_builder(graph, refreshed)
+    assert_builds(new_builder(graph, refreshed), graph, refreshed)
 
+
+@pytest.mark.parametrize("graph_name", ["classifier", "odp"])
+@pytest.mark.parametrize("name", ["resnet50", "odd-norms", "transformer"])
+def test_int8_builds_with_every_refreshed_weight_refittable(
+    new_builder, exported, name, graph_name
+):
+    bundle = exported(name)[1]
+    source = bundle.graph(graph_name)
+    # Building needs ranges of the right kind, and not right ones.
+    ranges = {name: (-1.0, 2.0 + i / 100) for i, name in enumerate(sorted(ranged_values(source)))}
+    layers = [node.output for node in quantizable_layers(source)][:-1]
+    int8 = Int8Graph(source, ranges, layers, "tensorrt")
+    floats = bundle.engine_weights(bundle.reference.perturbed_state)
+    refreshed = int8.engine_weights(floats) if graph_name == "classifier" else {}
+    if (name, graph_name) == ("resnet50", "classifier"):
+        assert len(refreshed) == 3 * len(bundle.manifest.folds)  # weights, biases and scales
+    assert_builds(new_builder(int8.graph, refreshed), int8.graph, refreshed, shrinks_by=8)
+
+
+def assert_builds(builder, graph, refreshed, shrinks_by=2):
     network = builder.network
     assert all(network.are_weights_marked_refittable(weight) for weight in refreshed)
     assert builder.config.get_flag(trt.BuilderFlag.REFIT_INDIVIDUAL) == bool(refreshed)
@@ -54,7 +75,7 @@ def test_builds_with_every_refreshed_weight_refittable(
     builder.config.num_compute_capabilities = 1
     builder.config.set_compute_capability(trt.ComputeCapability.SM86, 0)
     plan = builder.build(CacheEntry("timings", "test"))
-    assert len(plan) > sum(value.nbytes for value in graph.constants.values()) / 2
+    assert len(plan) > sum(value.nbytes for value in graph.constants.values()) / shrinks_by
 
 
 def test_a_wrong_weight_name_is_refused(new_builder, bundle):

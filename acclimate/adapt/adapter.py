@@ -1,6 +1,6 @@
 """Takes served frames to the sidecar, on a thread of its own.
 
-It runs in rounds. A round looks at `update_every` frames, then waits for the update. In lock-step
+It runs in rounds. A round looks at some frames, then waits for the update. In lock-step
 the stream waits with it. In the background the stream goes on, and the next round begins with the
 first frame that the new state serves. So the background learns exactly as lock-step would from the
 frames that it looks at, and the gate's work grows with the updates, not with the frame rate.
@@ -119,7 +119,7 @@ class Adapter:
         else:
             clock = self._counted_seconds if self._lockstep else time.monotonic
             rounds = AutoRounds(parts, Budget(recipe.budget, clock))
-        return _Stream(rounds, recipe.update_every)
+        return _Stream(rounds, rounds.length)
 
     def _counted_seconds(self) -> float:
         swaps = self.verdicts.total() - self.verdicts["hold"]
@@ -127,7 +127,7 @@ class Adapter:
         return _LOCKSTEP_SECONDS_FOR_A_PASS * passes
 
     def _round_is_open(self, stream: _Stream) -> bool:
-        if self._lockstep or stream.room < self._recipe.update_every:
+        if self._lockstep or stream.room < stream.rounds.length:
             return True
         if time.monotonic() < stream.next_round_at:
             return False
@@ -144,6 +144,6 @@ class Adapter:
             if ends_round:
                 stream.rounds.publisher.frame = int(batch.frame_numbers[-1])
                 stream.rounds.conclude()
-                stream.room = self._recipe.update_every
+                stream.room = stream.rounds.length
         except Exception as error:
             self._failure = error

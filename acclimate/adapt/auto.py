@@ -12,7 +12,7 @@ from acclimate.adapt.appearance import CONDITIONS_SPREAD
 from acclimate.adapt.budget import Budget
 from acclimate.adapt.drift import Drift
 from acclimate.adapt.gates import ServedBatch
-from acclimate.adapt.guard import Guard, Ruling, Verdict, lumping
+from acclimate.adapt.guard import Guard, Ruling, lumping
 from acclimate.adapt.messages import Blend, Lesson
 from acclimate.adapt.rounds import Parts, Rounds, slots
 from acclimate.adapt.scenes import Scene
@@ -26,7 +26,9 @@ _EAGER_CHECKS, _RESERVE = 4, 0.25
 # Once adapted, a stream at the edge of the shift test doesn't go in and out.
 _SHIFT_ENDS_BELOW = 0.9
 _MOST_STEPS = 3
-_MOST_LUMPING_FOR_STEPS = 0.2
+# While a state that suits only a few scenes is serving, another must be noticed soon.
+_WATCHFUL_ROUND = 2
+_MOST_LUMPING_FOR_STEPS = 0.05
 _MOST_TRUST = 0.3
 
 
@@ -54,6 +56,7 @@ class _Episode:
     checks: int = 0
     is_shifted: bool = False
     checked_scenes: list[Scene] | None = None  # by the last check, unless they were varied
+    last_answer: int | None = None
     absorbed: int = 0  # frames in the served statistics
     check_at: int = 0  # in frames looked at
     learn_at: int = 0  # in scenes discovered
@@ -65,23 +68,30 @@ class AutoRounds(Rounds):
         self._budget = budget
         self._episode = _Episode()
 
+    @property
+    def length(self) -> int:
+        return _WATCHFUL_ROUND if self._serves_few_scenes else super().length
+
+    @property
+    def _serves_few_scenes(self) -> bool:
+        return bool(self.publisher.version and self._episode.checked_scenes)
+
     def look(self, batch: ServedBatch, version: int) -> Array:
         return self._memory.add(batch, version)
 
     def conclude(self) -> None:
         episode, memory = self._episode, self._memory
-        if not (seen := memory.within(self._recipe.update_every)):
+        if not (seen := memory.within(self.length)):
             return
         if episode.conditions.has_moved([scene.conditions for scene in seen]):
             # This round's frames are from both sides of the change, so the next round's decide.
             memory.clear()
-            self._episode = _Episode()
+            if self._serves_few_scenes:
+                self._decline(_CHANGED)
+            self._episode, self._awaits_confirmation = _Episode(), False
             self._sidecar.reset()
             return
-        # What suits a few scenes is unproven on any other.
-        unproven = not episode.checks or bool(
-            episode.is_shifted and episode.checked_scenes and seen[-1] not in episode.checked_scenes
-        )
+        unproven = not episode.checks or self._view_is_new(seen[-1])
         if episode.confidence.has_moved([np.array(s.confidence) for s in seen]) or unproven:
             episode.check_at = 0
         level = self._budget.level
@@ -97,6 +107,15 @@ class AutoRounds(Rounds):
         elif unproven and self.publisher.version:
             self._decline(f"{_CHANGED}, and the budget is spent")
 
+    def _view_is_new(self, scene: Scene) -> bool:
+        """What suits a few scenes is unproven on another, or on something else in the same one."""
+        episode = self._episode
+        last_answer, episode.last_answer = episode.last_answer, scene.class_index
+        if not (episode.is_shifted and episode.checked_scenes):
+            return False
+        answer_changed = self._serves_few_scenes and scene.class_index != last_answer
+        return answer_changed or scene not in episode.checked_scenes
+
     def _check(self, *, learns: bool) -> None:
         episode, memory, probes = self._episode, self._memory, self._probes()
         # What serves at an episode's start was learned in other conditions.
@@ -105,37 +124,37 @@ class AutoRounds(Rounds):
         episode.is_shifted = guard.shift > (_SHIFT_ENDS_BELOW if episode.is_shifted else 1)
         if not episode.is_shifted:
             memory.scenes = list(probes)
-            verdict = self._decline(f"there is no shift (level {guard.shift:.2f})")
+            self._decline(f"there is no shift (level {guard.shift:.2f})")
         elif outdated:
-            verdict = self._adapt(guard, probes, Ruling("roll back", _CHANGED), steps=learns)
+            self._adapt(guard, probes, Ruling("roll back", _CHANGED), steps=learns)
         else:
             fault = guard.judge_served() if self._recipe.guarded else None
-            verdict = self._adapt(guard, probes, fault, steps=learns)
-        if verdict in ("roll back", "reset"):
-            episode.absorbed = 0
+            self._adapt(guard, probes, fault, steps=learns)
         episode.checks += 1
         episode.checked_scenes = None if guard.is_varied else probes
         episode.confidence = _confidence_drift()
-        episode.check_at = memory.looked_at + _FRAMES_FOR_A_PROBE * len(probes)
+        pause = 0 if self._awaits_confirmation else _FRAMES_FOR_A_PROBE * len(probes)
+        episode.check_at = memory.looked_at + pause
         most = _MOST_STEPS * self._recipe.buffer_size
         episode.learn_at = memory.discovered + min(len(memory.scenes), most)
 
     def _adapt(
         self, guard: Guard, probes: list[Scene], fault: Ruling | None, *, steps: bool
-    ) -> Verdict:
+    ) -> None:
         """`fault` is why the served state must go."""
         episode, scenes = self._episode, self._memory.scenes
         if fault:
             self._sidecar.reset()
         lumped = lumping(np.array([scene.class_index for scene in scenes]), self._class_count)
-        # The loss spreads frames over the classes, which is wrong if a few are all there is.
+        # A few classes may be all there is, or the shift's doing. No step is safe for both.
         steps = steps and guard.is_varied and lumped < _MOST_LUMPING_FOR_STEPS
         batches = self._batches(probes) if steps else []
         if not batches and not self._batch_norms:
             reason = "a step needs more scenes, of more classes"
-            return self.publisher.carry_out(fault or Ruling("hold", reason))
+            self.publisher.carry_out(fault or Ruling("hold", reason))
+            return
         variety = len(scenes) if guard.is_varied else self._memory.variety
-        lessons, absorbed = [], 0 if fault else episode.absorbed
+        lessons, absorbed = [], episode.absorbed if self.publisher.version and not fault else 0
         for batch in (*batches, probes):
             absorbed = min(absorbed + len(batch), len(scenes))
             blend = Blend(
@@ -143,10 +162,8 @@ class AutoRounds(Rounds):
             )
             lessons.append(Lesson(slots(batch), blend))
         *lessons, trial = lessons
-        verdict = self._submit(self._sidecar.update(lessons, trial), guard, fault)
-        if verdict == "publish":
+        if self._submit(self._sidecar.update(lessons, trial), guard, fault) == "publish":
             episode.absorbed = absorbed
-        return verdict
 
     def _batches(self, probes: list[Scene]) -> list[list[Scene]]:
         """Of the scenes that no step has used. The probes are kept back, to judge the result."""

@@ -19,6 +19,7 @@ class ServedBatch:
     class_index: Array
     confidence: Array
     entropy: Array
+    familiarity: Array  # the score that a calibration chose for telling strays
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -35,6 +36,8 @@ def passes_gate(
     passes = asked & np.isfinite(batch.entropy)
     if recipe.min_confidence is not None:
         passes &= batch.confidence >= recipe.min_confidence
+    if recipe.min_familiarity is not None:
+        passes &= batch.familiarity >= recipe.min_familiarity
     if recipe.max_entropy is not None:
         passes &= batch.entropy < recipe.max_entropy
     if odp_engine and recipe.max_odp_degrees is not None and passes.any():

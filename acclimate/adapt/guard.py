@@ -89,7 +89,11 @@ class Guard:
     def _compare(self, ours: Scores, rival: Scores, gain: float = _LEAST_GAIN) -> tuple[bool, str]:
         """Each of a few scenes must show the `gain`. Many may lose what sampling can explain."""
         count = len(ours.confidence)
-        if self.is_varied:
+        if self.is_varied and self.class_count < PROBE_SCENES:
+            # One class of a few may well fill the stream, so spreading the answers earns nothing.
+            score, rivals = float(ours.confidence.mean()), float(rival.confidence.mean())
+            gain, where = 0, f"{count} scenes"
+        elif self.is_varied:
             score, rivals = (decisiveness(scores, self.class_count) for scores in (ours, rival))
             gain = -_SAMPLING_LOSS * (count - VARIED_SCENES) / (PROBE_SCENES - VARIED_SCENES)
             where = f"{count} scenes"

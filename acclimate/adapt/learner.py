@@ -97,14 +97,18 @@ class Learner:
 
     def _descend(self, gradient: Tensor) -> None:
         recipe, group = self._objective.recipe, self._optimizer.param_groups[0]
-        if recipe.settles:
-            # In the group, so that the optimizer's saved state covers it.
-            group["steps"] = group.get("steps", -1) + 1
-            pace = max((1 + group["steps"] / _SETTLING_STEPS) ** -0.5, _SETTLED_PACE)
-            group["lr"] = pace * recipe.learning_rate
-            self.theta.lerp_(self._objective.parameters.source, pace * _PULL_TO_SOURCE)
         self.theta.grad = gradient
+        if not recipe.settles:
+            self._optimizer.step()
+            return
+        # In the group, so that the optimizer's saved state covers it.
+        group["steps"] = group.get("steps", -1) + 1
+        pace = max((1 + group["steps"] / _SETTLING_STEPS) ** -0.5, _SETTLED_PACE)
+        group["lr"] = pace * recipe.learning_rate
+        start = self.theta.lerp_(self._objective.parameters.source, pace * _PULL_TO_SOURCE).clone()
         self._optimizer.step()
+        # Adam moves every parameter about as far, and a ResNet's are a tenth of a MobileNet's.
+        self.theta.copy_(start.lerp(self.theta, self._objective.parameter_sizes))
 
     def _upload(self, frames: Array) -> Tensor:
         return torch.from_numpy(frames).to(self._objective.device)

@@ -19,6 +19,7 @@ PROBE_SCENES, REMEMBERED_SCENES = 16, 64
 class Recipe:
     # The gate. None switches a test off.
     min_confidence: float | None = None
+    min_familiarity: float | None = None  # a calibrated bundle's, in the place of the last
     max_odp_degrees: float | None = None
     max_entropy: float | None = None
 
@@ -50,7 +51,8 @@ class Recipe:
     # At 1, the engine serves the last batch's statistics: as near as it gets to the current one's.
     statistics_momentum: float = 1.0
     reset_below_entropy: float | None = None
-    settles: bool = False  # its steps shorten, and each begins with a pull toward the source
+    # Its steps are sized to each layer, shorten over time, and begin with a pull toward the source.
+    settles: bool = False
 
     guarded: bool = True
     # The sidecar's share of the time. With one, `auto.py` decides when to update and on which
@@ -83,22 +85,28 @@ class MethodOptions:
 
 
 def _auto(model: Manifest) -> Recipe:
-    return Recipe(
-        budget=0.15,
-        buffer_size=16,
-        update_every=16,
-        loss="information",
-        step="plain",
-        optimizer="adam",
-        learning_rate=1.5e-3 if model.has_norm("batch") else 5e-3,
-        settles=True,
+    # Without BatchNorm the steps must be long, and a loss that spreads a batch over the classes
+    # would then ruin a stream in which a class comes twice in a row.
+    loss = (
+        Recipe(loss="information", step="plain", learning_rate=1.5e-3)
+        if model.has_norm("batch")
+        else replace(_sparse_cl(model), step="plain", learning_rate=5e-3, reset_below_entropy=None)
+    )
+    return replace(
+        loss, budget=0.15, buffer_size=16, update_every=16, optimizer="adam", settles=True
     )
 
 
-def _motta(_: Manifest) -> Recipe:
+def _familiar_frames(model: Manifest) -> dict[str, Any]:
+    if model.calibration:
+        return {"min_familiarity": model.calibration.gates.min_score}
+    return {"min_confidence": 0.33}
+
+
+def _motta(model: Manifest) -> Recipe:
     return Recipe(
-        min_confidence=0.33,
-        max_odp_degrees=17,
+        **_familiar_frames(model),
+        max_odp_degrees=model.calibration.gates.max_odp_degrees if model.calibration else 17,
         buffer="balanced",
         step="flatem",
         radius=0.01,
@@ -109,9 +117,9 @@ def _motta(_: Manifest) -> Recipe:
     )
 
 
-def _sotta(_: Manifest) -> Recipe:
+def _sotta(model: Manifest) -> Recipe:
     return Recipe(
-        min_confidence=0.33,
+        **_familiar_frames(model),
         buffer="balanced",
         step="sharpness-aware",
         optimizer="adam",
@@ -195,7 +203,10 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Callable[[Any], dict[str, Any]]]] = {
     "guard": (("auto", *_PUBLISHED), lambda _: {"guarded": False}),
     "budget": (("auto",), lambda share: {"budget": share}),
     "odp": (("motta",), lambda _: {"max_odp_degrees": None}),
-    "confidence_gate": (("motta", "sotta"), lambda _: {"min_confidence": None}),
+    "confidence_gate": (
+        ("motta", "sotta"),
+        lambda _: {"min_confidence": None, "min_familiarity": None},
+    ),
     "first_order": (("motta",), lambda _: {"zeroth_order_share": 1.0}),
     "regularizer": (("motta",), lambda _: {"source_pull": 0.0}),
     "knl": (("sparse-cl",), lambda _: {"negative_classes": 0, "top_weight": 1.0}),

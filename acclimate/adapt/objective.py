@@ -53,6 +53,13 @@ class Objective:
         self.device = self._program.device
         trained = [layer for layer in norms if recipe.train_last_stage or not layer.in_last_stage]
         self.parameters = Flat([n for layer in trained for n in layer.parameters], self._program)
+        # For each parameter, the mean size of its BatchNorm's scales, up to 1.
+        self.parameter_sizes = torch.ones_like(self.parameters.source)
+        sizes = self.parameters.views(self.parameter_sizes)
+        for layer in (layer for layer in trained if layer.kind == "batch"):
+            size = self._program.constants[layer.parameters[0]].abs().mean().clamp(max=1)
+            for name in layer.parameters:
+                sizes[name].mul_(size)
         self.statistics = Flat([n for layer in norms for n in layer.statistics], self._program)
         self._batch_statistics = BatchStatistics(graph, norms, self._program.constants)
         self.no_prediction = self.parameters.source.new_zeros(graph.outputs[0].shape)

@@ -41,6 +41,12 @@ class Rounds(ABC):
         self._class_count = len(parts.manifest.class_names)
         self._batch_norms = sum(layer.kind == "batch" for layer in parts.manifest.norms)
         self._memory = SceneMemory(parts.sidecar.frames, parts.recipe.scene_slots)
+        self._awaits_confirmation = False
+
+    @property
+    def length(self) -> int:
+        """The frames that the next round looks at."""
+        return self._recipe.update_every
 
     @abstractmethod
     def look(self, batch: ServedBatch, version: int) -> Array:
@@ -64,27 +70,35 @@ class Rounds(ABC):
             shift_level(survey, [scene.conditions for scene in probes], self._class_count),
             survey.scores,
             Scores(
-                *map(np.array, zip(*((s.class_index, s.confidence) for s in probes), strict=True))
+                np.array([s.class_index for s in probes]), np.array([s.confidence for s in probes])
             ),
             np.array([served_counts and scene.version == version != 0 for scene in probes]),
         )
 
-    def _decline(self, reason: str) -> Verdict:
+    def _decline(self, reason: str) -> None:
         """Nothing adapted should serve."""
+        self._awaits_confirmation = False
         verdict: Verdict = "roll back" if self.publisher.version else "hold"
-        return self.publisher.carry_out(Ruling(verdict, reason))
+        self.publisher.carry_out(Ruling(verdict, reason))
 
     def _submit(
         self, candidate: Candidate | None, guard: Guard | None, otherwise: Ruling | None = None
     ) -> Verdict:
         """`otherwise` is for the served state, if the candidate doesn't take its place."""
+        confirms, self._awaits_confirmation = self._awaits_confirmation, False
         if candidate is None:
             return self.publisher.carry_out(otherwise or NOT_FINITE)
         ruling = Ruling("publish", "the guard is lifted")
         if guard and self._recipe.guarded and candidate.scores:
             ruling = guard.judge_candidate(candidate.scores)
+            # Confidence swings from one frame of a scene to the next, so one gain proves little.
+            if ruling.verdict == "publish" and not (guard.is_varied or confirms):
+                self._awaits_confirmation = True
+                ruling = Ruling("hold", f"{ruling.reason}, which a second frame must confirm")
         if otherwise and ruling.verdict == "hold":
             ruling = otherwise
+        elif otherwise:
+            ruling = ruling._replace(reason=f"{otherwise.reason}, and {ruling.reason}")
         return self.publisher.carry_out(ruling, candidate.tensors)
 
 

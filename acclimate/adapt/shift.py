@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from acclimate.adapt.appearance import CONDITIONS_SPREAD, USUAL_CONDITIONS
+from acclimate.adapt.guard import VARIED_SCENES
 from acclimate.adapt.messages import Survey
 from acclimate.graph.structure import Array
 
 # Each limit has a part for how clean data sets differ, and one for how one scene differs.
 _STATISTICS_LIMIT = 0.15, 0.33
 _CONDITIONS_LIMIT = 0.8, 2.4
-_LEAST_CLEAN_CONFIDENCE = 0.6
+# Doubt is 0 for certainty, and 1 for a guess among all classes.
+_MOST_CLEAN_DOUBT, _SUPPORTING_DOUBT = 0.4, 0.45
 
 
 def shift_level(survey: Survey, conditions: Sequence[Array], class_count: int) -> float:
@@ -21,9 +23,11 @@ def shift_level(survey: Survey, conditions: Sequence[Array], class_count: int) -
     def limit(between_sets: float, between_scenes: float) -> float:
         return math.hypot(between_sets, between_scenes / math.sqrt(len(conditions)))
 
+    doubt = float(1 - survey.scores.confidence.mean()) / (1 - 1 / class_count)
     if survey.statistics_distance is not None:
-        return survey.statistics_distance / limit(*_STATISTICS_LIMIT)
+        # Unshifted strays dilute the statistics. On a few scenes, doubt says too little to add.
+        weight = max(1, doubt / _SUPPORTING_DOUBT) if len(conditions) >= VARIED_SCENES else 1
+        return weight * survey.statistics_distance / limit(*_STATISTICS_LIMIT)
     # Without BatchNorm a model keeps no record of its data, so photographs stand in for it.
     unusual = np.abs((np.mean(conditions, axis=0) - USUAL_CONDITIONS) / CONDITIONS_SPREAD).max()
-    doubt = (1 - survey.scores.confidence.mean()) / (1 - 1 / class_count)
-    return float(max(unusual / limit(*_CONDITIONS_LIMIT), doubt / (1 - _LEAST_CLEAN_CONFIDENCE)))
+    return max(float(unusual) / limit(*_CONDITIONS_LIMIT), doubt / _MOST_CLEAN_DOUBT)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, fields, replace
 
+import msgspec
+
 from acclimate.adapt.methods import MethodOptions, Recipe, check_method, recipe_for
 from acclimate.bench.scenarios import Scenario
 from acclimate.bundle.manifest import Manifest
@@ -63,7 +65,12 @@ class Cell:
     method: str
     seed: int
     deadline_ms: float | None = None  # for a camera's clock
+    precision: str | None = None  # only if the sweep compares several
     guarded: bool = True  # false lifts the guard from the published methods
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} {self.precision.upper()}" if self.precision else self.method
 
     @property
     def name_and_options(self) -> tuple[str, MethodOptions]:
@@ -73,6 +80,8 @@ class Cell:
 
     def recipe(self, model: Manifest) -> Recipe | None:
         name, options = self.name_and_options
+        if name == BASELINE:  # with its authors' thresholds
+            model = msgspec.structs.replace(model, calibration=None)
         return recipe_for(_method_behind(name), model, options)
 
 

@@ -96,6 +96,12 @@ class Dataset:
         return photos
 
 
+def has_class_folders(path: Path, manifest: Manifest) -> bool:
+    """Whether any folder in it is named after one of the model's classes."""
+    classes = _classes_by_name(manifest)
+    return path.is_dir() and any(_plain(f.name) in classes for f in _subfolders(_unwrapped(path)))
+
+
 def read_strays(location: str, manifest: Manifest) -> list[Photo]:
     """All photos under a folder; of NINCO's archive, only its out-of-distribution classes."""
     root = _unwrapped(Path(location))

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,7 @@ def measure(
 ) -> Measurement:
     """Call it in a new process, or the memory figures include what ran before."""
     (name, options), recipe = cell.name_and_options, cell.recipe(bundle.manifest)
+    engine = replace(engine, precision=cell.precision or engine.precision)
     rate, batch_size = parse_clock(cell.clock), engine.batch_size
     gated: list[Gated] = []
     decisions: list[Decision] = []

@@ -96,14 +96,17 @@ def tabulate(
     groups: dict[tuple[Scenario, str], dict[str, list[Measurement]]] = defaultdict(
         lambda: defaultdict(list)
     )
+    frozen_label = ""  # of several precisions, the first
     for cell, measurement in measurements.items():
-        groups[cell.scenario, cell.clock][cell.method].append(measurement)
+        groups[cell.scenario, cell.clock][cell.label].append(measurement)
+        if cell.method == "none":
+            frozen_label = frozen_label or cell.label
     tables = []
     for (scenario, clock), methods in groups.items():
         rows = []
         for method, runs in methods.items():
             # Seed by seed the streams are the same, so this interval is the narrower one.
-            frozen = [] if method == "none" else methods.get("none", [])
+            frozen = [] if method == frozen_label else methods.get(frozen_label, [])
             derived = {
                 "error_change": estimate(
                     [a.error - b.error for a, b in zip(runs, frozen, strict=False)]

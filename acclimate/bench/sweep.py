@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import math
 import multiprocessing
 import signal
 import sys
@@ -46,6 +47,7 @@ class Sweep:
     seeds: int
     deadline_ms: float | None = None
     guarded: bool = True
+    precisions: tuple[str, ...] = ()  # to compare; without them, the engine's
 
     def __post_init__(self) -> None:
         for method in self.methods:
@@ -54,11 +56,8 @@ class Sweep:
             parse_clock(clock)
         if self.deadline_ms is not None and not self.deadline_ms > 0:
             raise InputError(f"the deadline must be positive, not {self.deadline_ms}")
-        if (
-            not 1
-            <= len(self.scenarios) * len(self.methods) * len(self.clocks) * self.seeds
-            <= MAX_CELLS
-        ):
+        counts = map(len, (self.scenarios, self.methods, self.clocks, self.precisions or [None]))
+        if not 1 <= math.prod(counts) * self.seeds <= MAX_CELLS:
             raise InputError(f"a sweep must have from 1 to {MAX_CELLS:,} cells")
 
     def cells(self, scenario: Scenario, seed: int) -> list[Cell]:
@@ -66,7 +65,10 @@ class Sweep:
         for clock, method in itertools.product(self.clocks, self.methods):
             rate = parse_clock(clock)
             deadline = rate and (self.deadline_ms or max(_SHORTEST_DEADLINE_MS, 1000 / rate))
-            cells.append(Cell(scenario, clock, method, seed, deadline, self.guarded))
+            # The baseline has no engine.
+            compared = () if parse_method(method)[0] == BASELINE else self.precisions
+            for precision in compared or [None]:
+                cells.append(Cell(scenario, clock, method, seed, deadline, precision, self.guarded))
         return cells
 
 
@@ -114,7 +116,7 @@ def run_sweep(
             )
         with progress(sum(len(stream) for _, stream, _ in pending), "frames") as advance:
             for number, (cell, stream, path) in enumerate(pending, 1):
-                status = f"cell {number} of {len(pending)}: {cell.method}, {cell.scenario}"
+                status = f"cell {number} of {len(pending)}: {cell.label}, {cell.scenario}"
                 measurements[cell] = _measure_apart(
                     cell, bundle, engine, stream, partial(advance, status)
                 )

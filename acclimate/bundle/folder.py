@@ -22,6 +22,7 @@ from acclimate.graph.structure import Array, Graph
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.safetensors"
 REFERENCE_FILE = "reference.safetensors"
+FIGURE_FILE = "calibration.png"
 MAX_MANIFEST_BYTES = 32 << 20
 
 
@@ -109,7 +110,7 @@ def is_replaceable(path: Path) -> bool:
     """Whether writing a bundle at `path` would destroy nothing but a bundle, sound or damaged."""
     if not path.is_dir():
         return not path.exists()
-    names = {entry.name for entry in path.iterdir()} - {".DS_Store"}
+    names = {entry.name for entry in path.iterdir()} - {".DS_Store", FIGURE_FILE}
     own = {
         MANIFEST_FILE,
         WEIGHTS_FILE,
@@ -128,16 +129,20 @@ def write_bundle(
     weights: Mapping[str, Array],
     reference: Reference,
 ) -> None:
-    """Write into an empty folder. Graphs leave out `weights` and whatever is folded from them."""
-    external = {*weights, *(n for f in manifest.folds for n in (f.folded_weight, f.folded_bias))}
+    """Graphs leave out `weights` and whatever is folded from them."""
+    external = {*weights, *manifest.folded_names}
     files = {f"{name}.onnx": g.to_onnx(external).SerializeToString() for name, g in graphs.items()}
     for name, arrays in ((WEIGHTS_FILE, weights), (REFERENCE_FILE, reference.to_arrays())):
         # safetensors writes an array's memory as it lies, whatever its strides say.
         files[name] = safetensors.numpy.save(
             {n: np.asarray(a, order="C") for n, a in arrays.items()}
         )
-    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    manifest = msgspec.structs.replace(manifest, sha256=checksums)
-    files[MANIFEST_FILE] = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
     for name, content in files.items():
         write_durably(folder / name, content)
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    write_manifest(folder, msgspec.structs.replace(manifest, sha256=checksums))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    text = msgspec.json.format(msgspec.json.encode(manifest), indent=1)
+    write_durably(folder / MANIFEST_FILE, text)

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from acclimate.bundle.calibration import Calibration, Int8
+
 FORMAT_VERSION = 1
 
 # Names of the graphs' inputs and outputs.
@@ -70,7 +72,17 @@ class Manifest(Struct, frozen=True, kw_only=True):
     norms: tuple[NormLayer, ...]
     folds: tuple[Fold, ...]
     prune_ratio: float
+    calibration: Calibration | None = None
     sha256: dict[str, str] = {}  # by file name
+
+    @property
+    def folded_names(self) -> set[str]:
+        """The engine weights that are computed from a norm state, and never stored."""
+        return {name for fold in self.folds for name in (fold.folded_weight, fold.folded_bias)}
+
+    @property
+    def int8(self) -> Int8 | None:
+        return self.calibration.int8 if self.calibration else None
 
     def has_norm(self, kind: str) -> bool:
         return any(layer.kind == kind for layer in self.norms)

@@ -75,7 +75,9 @@ def bench(
         float | None, Option(help="Under a camera's clock; 100, or a frame's time if longer.")
     ] = None,
     engine: shared.Engine = None,
-    precision: shared.Precision = None,
+    precision: Annotated[
+        list[str] | None, shared.hardware("fp32, fp16 or int8; repeat it to compare them.")
+    ] = None,
     batch_size: shared.BatchSize = None,
 ) -> None:
     """Measure each method's throughput against its error, on your model, data and hardware."""
@@ -120,10 +122,12 @@ def bench(
             )
         ]
     )
-    choice = choose_engine(
-        engine, precision, paper.batch_size if paper and batch_size is None else batch_size
-    )
+    size = paper.batch_size if paper and batch_size is None else batch_size
+    choices = [
+        choose_engine(engine, each or None, size) for each in dict.fromkeys(precision or [""])
+    ]
     bundle = open_model(model)
+    choice, *others = (each.for_bundle(bundle) for each in choices)
     usual = [
         name for name in _DEFAULT_METHODS if name != "bn-stats" or bundle.manifest.has_norm("batch")
     ]
@@ -133,15 +137,17 @@ def bench(
         clocks=tuple(dict.fromkeys(clock or ["lockstep"])),
         seeds=(1 if paper else _DEFAULT_SEEDS) if seeds is None else seeds,
         deadline_ms=deadline_ms,
+        precisions=tuple(each.precision for each in (choice, *others)) if others else (),
         guarded=not (no_guard or paper),
     )
-    console.print(f"Serving with {choice}")
+    served = "; ".join(map(str, (choice, *others)))
+    console.print(f"Serving with {served}")
     try:
         outcome = run_sweep(sweep, bundle, choice, data, strays, output, progress_display)
         tables = tabulate(outcome.measurements, paper.errors if paper else {})
         settings = {
             "model": bundle.manifest.model,
-            "engine": f"{choice}, in batches of {choice.batch_size}",
+            "engine": f"{served}, in batches of {choice.batch_size}",
             "classes scored": str(outcome.class_count),
             "seeds": str(sweep.seeds),
             "guard": "on" if sweep.guarded else "lifted from the published methods",

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from acclimate.cli.bench import bench
+from acclimate.cli.calibrate import calibrate
 from acclimate.cli.console import ConsoleLog, console
 from acclimate.cli.doctor import doctor
 from acclimate.cli.export import export
@@ -19,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export, bench, doctor):
+for command in (run, export, calibrate, bench, doctor):
     app.command()(command)
 
 

@@ -30,6 +30,10 @@ def run(
         bool, Option("--lockstep", help="Wait for each update, for reproducible results.")
     ] = False,
     seed: Annotated[int, Option(help="Seeds the buffer's evictions.")] = 0,
+    false_alarm_rate: Annotated[
+        float | None,
+        Option(help="Mark unknown frames, at this share of known ones. Needs a calibrated bundle."),
+    ] = None,
     engine: shared.Engine = None,
     precision: shared.Precision = None,
     batch_size: shared.BatchSize = None,
@@ -94,6 +98,7 @@ def run(
             options=options,
             lockstep=lockstep,
             seed=seed,
+            false_alarm_rate=false_alarm_rate,
             engine=engine,
             precision=precision,
             batch_size=batch_size,

@@ -13,5 +13,7 @@ Engine = Annotated[
     str | None,
     hardware("tensorrt, pytorch, onnxruntime-cuda or onnxruntime; the fastest here if unset."),
 ]
-Precision = Annotated[str | None, hardware("fp32 or fp16; fp16 on a GPU if unset.")]
+Precision = Annotated[
+    str | None, hardware("fp32, fp16 or int8. If unset, a calibrated int8, or else fp16 on a GPU.")
+]
 BatchSize = Annotated[int | None, hardware("Frames served at once; 8, or 128 on a GPU, if unset.")]

@@ -80,7 +80,7 @@ def export_bundle(
     )
     try:
         with replacing_folder(output) as staging:
-            _write(staging, manifest, networks, reference)
+            write_networks(staging, manifest, networks, reference)
             _verify(Bundle(staging))
     except OSError as error:
         raise InputError(f"can't write {output}: {first_line(error)}") from error
@@ -127,19 +127,24 @@ def _reference(
 ) -> Reference:
     names = tensor_names(networks.norms)
     perturbed = NormState(0, {n: networks.trainable.constants[n] for n in names}).perturbed(seed=0)
-    masked_score = Program(
-        odp_graph(networks.features, networks.masked, networks.head), [ODP_DEGREES]
-    )
     return Reference(
         frames=frames,
         logits=module_logits(module, frames, preprocessing),
-        odp_degrees=masked_score(torch.from_numpy(frames))[0].numpy(),
+        odp_degrees=odp_reference(networks, frames),
         perturbed_state=perturbed,
         perturbed_logits=module_logits(module, frames, preprocessing, perturbed.tensors),
     )
 
 
-def _write(folder: Path, manifest: Manifest, networks: Networks, reference: Reference) -> None:
+def odp_reference(networks: Networks, frames: Array) -> Array:
+    """From the masked network, which is the definition that the compact one must meet."""
+    score = Program(odp_graph(networks.features, networks.masked, networks.head), [ODP_DEGREES])
+    return score(torch.tensor(frames))[0].numpy()
+
+
+def write_networks(
+    folder: Path, manifest: Manifest, networks: Networks, reference: Reference
+) -> None:
     graphs = {
         "trainable": networks.trainable,
         "classifier": classifier_graph(networks.folded),
@@ -150,7 +155,7 @@ def _write(folder: Path, manifest: Manifest, networks: Networks, reference: Refe
         *tensor_names(manifest.norms),
         *(n for f in manifest.folds for n in (f.weight, f.bias)),
     }
-    derived = {n for fold in manifest.folds for n in (fold.folded_weight, fold.folded_bias)}
+    derived = manifest.folded_names
     weights = {
         name: value
         for name, value in constants.items()

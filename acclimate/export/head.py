@@ -18,7 +18,7 @@ def split_head(graph: Graph, shapes: Shapes) -> tuple[Graph, Array]:
     class_count = shapes[LOGITS][1]
     body = graph.copy()
     features, rows = [], []
-    for node in _last_linear_nodes(graph):
+    for node in last_linear_nodes(graph):
         weight = graph.constants[node.inputs[1]]
         weight = weight if node.op == "Conv" or node.attributes.get("transB") else weight.T
         if len(weight) != class_count or weight.size != class_count * weight.shape[1]:
@@ -35,7 +35,7 @@ def split_head(graph: Graph, shapes: Shapes) -> tuple[Graph, Array]:
     return replace(body, outputs=[Port(FEATURES, "float32", weights.shape[1:])]).trimmed(), weights
 
 
-def _last_linear_nodes(graph: Graph) -> list[Node]:
+def last_linear_nodes(graph: Graph) -> list[Node]:
     needed, found = {LOGITS}, []
     for node in reversed(graph.nodes):
         if not needed.intersection(node.outputs) or node.op == "Shape":

@@ -1,5 +1,6 @@
 """All the graphs that one module gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -17,7 +18,7 @@ from acclimate.graph.structure import Array, Graph
 
 @dataclass(frozen=True)
 class Networks:
-    norms: list[NormLayer]
+    norms: Sequence[NormLayer]
     folds: list[Fold]
     trainable: Graph  # frames to logits, BatchNorm in place
     folded: Graph  # frames to logits
@@ -34,10 +35,11 @@ def derive_networks(
     norms = find_norms(module)
     traced = trace(module, preprocessing.size_hw, tensor_names(norms))
     trainable = with_frames_input(traced, preprocessing)
-    shapes = shapes_of(trainable)
-    norms = place_norms(norms, trainable, shapes)
-    folded, folds = fold_batch_norms(trainable, norms, shapes)
+    return networks_of(trainable, place_norms(norms, trainable, shapes_of(trainable)), prune_ratio)
 
+
+def networks_of(trainable: Graph, norms: Sequence[NormLayer], prune_ratio: float) -> Networks:
+    folded, folds = fold_batch_norms(trainable, norms, shapes_of(trainable))
     shapes = shapes_of(folded)
     features, head = split_head(folded, shapes)
     shapes = shapes_of(features)

@@ -28,6 +28,10 @@ class Node:
     def output(self) -> str:
         return self.outputs[0]
 
+    @property
+    def name(self) -> str:
+        return f"{self.op}:{self.output}"
+
 
 @dataclass(frozen=True)
 class Port:
@@ -122,7 +126,7 @@ class Graph:
         ]
         graph = helper.make_graph(
             [
-                helper.make_node(n.op, n.inputs, n.outputs, f"{n.op}:{n.output}", **n.attributes)
+                helper.make_node(n.op, n.inputs, n.outputs, n.name, **n.attributes)
                 for n in self.nodes
             ],
             "acclimate",

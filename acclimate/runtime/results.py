@@ -12,6 +12,8 @@ class Prediction:
     confidence: float
     version: int
     """Of the norm state that served the frame. 0 is the source model."""
+    unknown: bool | None = None
+    """Whether it looks like no known class. None unless a false-alarm rate was given."""
 
 
 @dataclass(frozen=True, slots=True)

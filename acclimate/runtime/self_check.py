@@ -10,17 +10,19 @@ from acclimate.runtime.engines.base import Engine
 
 # The largest difference allowed, as a share of the largest expected value.
 TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
+# A score near zero is a difference of large angles, and no more exact than they are.
+ODP_FLOOR = 10
 
 
 def check_classifier(
-    engine: Engine, bundle: Bundle, precision: str = "fp32", *, refreshes: bool = True
+    engine: Engine, bundle: Bundle, tolerance: float = TOLERANCES["fp32"], *, refreshes: bool = True
 ) -> None:
     """As built, refreshed to another norm state, and refreshed back to the source."""
     reference = bundle.reference
 
     def check(when: str, expected: Array) -> None:
         (logits,) = engine.run(reference.frames, [LOGITS])
-        check_outputs(f"its logits {when}", logits, expected, precision)
+        check_outputs(f"its logits {when}", logits, expected, tolerance)
 
     check("as built", reference.logits)
     if refreshes:
@@ -30,22 +32,29 @@ def check_classifier(
         check("after a refresh back to the source", reference.logits)
 
 
-def check_odp(engine: Engine, bundle: Bundle, precision: str = "fp32") -> None:
+def check_odp(engine: Engine, bundle: Bundle, tolerance: float = TOLERANCES["fp32"]) -> None:
     (degrees,) = engine.run(bundle.reference.frames, [ODP_DEGREES])
-    # A score near zero is a difference of large angles, and no more exact than they are.
-    check_outputs("its ODP scores", degrees, bundle.reference.odp_degrees, precision, floor=10)
+    check_outputs("its ODP scores", degrees, bundle.reference.odp_degrees, tolerance, ODP_FLOOR)
 
 
 def check_outputs(
-    what: str, actual: Array, expected: Array, precision: str = "fp32", floor: float = 1e-6
+    what: str,
+    actual: Array,
+    expected: Array,
+    tolerance: float = TOLERANCES["fp32"],
+    floor: float = 1e-6,
 ) -> None:
     if actual.shape != expected.shape:
         raise EngineError(f"{what} have shape {actual.shape}, not {expected.shape}")
     if not np.isfinite(actual).all():
         raise EngineError(f"{what} are not finite")
-    difference = np.abs(actual - expected).max() / max(np.abs(expected).max(), floor)
-    if difference > TOLERANCES[precision]:
+    difference = relative_difference(actual, expected, floor)
+    if difference > tolerance:
         raise EngineError(
             f"{what} differ from PyTorch's by {difference:.2g} of their size, "
-            f"and {TOLERANCES[precision]:g} is allowed"
+            f"and {tolerance:.2g} is allowed"
         )
+
+
+def relative_difference(actual: Array, expected: Array, floor: float = 1e-6) -> float:
+    return float(np.abs(actual - expected).max() / max(np.abs(expected).max(), floor))

@@ -23,6 +23,8 @@ def to_record(result: FrameResult) -> dict[str, Any]:
         record[key] = getattr(result.prediction, key, None)
     if result.prediction:
         record["confidence"] = round(result.prediction.confidence, 6)
+        if result.prediction.unknown is not None:
+            record["unknown"] = result.prediction.unknown
     else:
         record["error"] = result.error
     return record

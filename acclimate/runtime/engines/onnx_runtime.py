@@ -1,5 +1,6 @@
 """ONNX Runtime, on CPU or CUDA. A session's weights are fixed, so a refresh makes a new one."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnxruntime
 from acclimate.errors import EngineError, first_line
 from acclimate.graph.structure import Array, Graph
 from acclimate.runtime.engines.base import Engine, EngineSettings
+from acclimate.runtime.prefetch import usable_cores
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _PROVIDERS = {
@@ -47,10 +49,13 @@ class OnnxRuntimeEngine(Engine):
         large = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(value))
             for name, value in self._graph.constants.items()
-            if value.dtype.kind == "f" and value.size > 16
+            if (value.dtype.kind == "f" or value.dtype == np.int8) and value.size > 16
         }
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        # Left to itself it starts a thread on every core, even those that the process may not use.
+        if usable_cores() != os.cpu_count():
+            options.intra_op_num_threads = usable_cores()
         options.add_external_initializers(list(large), list(large.values()))
         # Spinning threads take the cores from decoding, the standby and the sidecar. With them
         # a swap delays a frame three times as long.

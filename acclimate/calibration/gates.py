@@ -1,0 +1,115 @@
+"""Thresholds from the samples and, given strays, which scores are worth having as gates."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from acclimate.bench.metrics import auroc
+from acclimate.bundle.calibration import Gates, StrayScore
+from acclimate.bundle.folder import Bundle
+from acclimate.bundle.manifest import LOGITS, ODP_DEGREES
+from acclimate.calibration.samples import MOST_STRAYS, run_all
+from acclimate.export.networks import networks_of
+from acclimate.export.serving_graphs import odp_graph
+from acclimate.graph.structure import Array, Graph
+from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
+from acclimate.runtime.scoring import familiarity
+
+_PASSING_SHARE = 0.9
+_PRUNE_RATIOS = (0.1, 0.3, 0.5)
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    samples: Array
+    strays: Array | None
+    low_is_wanted: bool = False
+
+    @property
+    def threshold(self) -> float:
+        share = _PASSING_SHARE if self.low_is_wanted else 1 - _PASSING_SHARE
+        return float(np.quantile(self.samples, share))
+
+    @property
+    def auroc(self) -> float:
+        """0.5 if there are no strays."""
+        if self.strays is None:
+            return 0.5
+        values = np.concatenate([self.samples, self.strays]) * (-1 if self.low_is_wanted else 1)
+        return auroc(values, np.arange(len(values)) < len(self.samples)) or 0.0
+
+    @property
+    def beats_chance(self) -> bool:
+        """By two standard errors of a useless score's AUROC."""
+        if self.strays is None:
+            return False
+        wanted, strays = len(self.samples), len(self.strays)
+        return self.auroc > 0.5 + 2 * math.sqrt((wanted + strays + 1) / (12 * wanted * strays))
+
+
+@dataclass(frozen=True)
+class GateChoice:
+    gates: Gates
+    prune_ratio: float
+    scores: list[Score]
+    in_use: list[str]  # by name
+
+
+def choose_gates(bundle: Bundle, frames: Array, logits: Array, strays: Array | None) -> GateChoice:
+    """Without strays, an earlier calibration's choice of scores stands, or else the paper's."""
+    stray_logits = None
+    if strays is not None:
+        with OnnxRuntimeEngine(bundle.graph("classifier")) as engine:
+            stray_logits = run_all(engine, strays, LOGITS)
+    free: dict[StrayScore, Score] = {
+        kind: Score(
+            kind,
+            familiarity(logits, kind),
+            None if stray_logits is None else familiarity(stray_logits, kind),
+        )
+        for kind in get_args(StrayScore)
+    }
+    ratio = bundle.manifest.prune_ratio
+    odp = {
+        each: _odp_score(bundle, each, frames[:MOST_STRAYS], strays)
+        for each in sorted({ratio, *(_PRUNE_RATIOS if strays is not None else ())})
+    }
+    kind: StrayScore = "confidence"
+    use_free = use_odp = True
+    if strays is not None:
+        kind, best = max(free, key=lambda k: free[k].auroc), max(odp, key=lambda r: odp[r].auroc)
+        use_free, use_odp = free[kind].beats_chance, odp[best].beats_chance
+        ratio = best if use_odp else ratio
+    elif bundle.manifest.calibration:
+        earlier = bundle.manifest.calibration.gates
+        kind, use_free = earlier.score, earlier.min_score is not None
+        use_odp = earlier.max_odp_degrees is not None
+    gates = Gates(
+        score=kind,
+        sample_scores=tuple(np.sort(free[kind].samples).tolist()),
+        min_score=free[kind].threshold if use_free else None,
+        max_odp_degrees=odp[ratio].threshold if use_odp else None,
+    )
+    in_use = [free[kind].name] * use_free + [odp[ratio].name] * use_odp
+    return GateChoice(gates, ratio, [*free.values(), *odp.values()], in_use)
+
+
+def _odp_score(bundle: Bundle, ratio: float, frames: Array, strays: Array | None) -> Score:
+    name = f"ODP, {ratio:.0%} pruned"
+    _log.info("Scoring %s", name)
+    with OnnxRuntimeEngine(_odp_at(bundle, ratio)) as engine:
+        on_strays = None if strays is None else run_all(engine, strays, ODP_DEGREES)
+        return Score(name, run_all(engine, frames, ODP_DEGREES), on_strays, low_is_wanted=True)
+
+
+def _odp_at(bundle: Bundle, ratio: float) -> Graph:
+    if ratio == bundle.manifest.prune_ratio:
+        return bundle.graph("odp")
+    networks = networks_of(bundle.graph("trainable"), bundle.manifest.norms, ratio)
+    return odp_graph(networks.features, networks.compact, networks.head)

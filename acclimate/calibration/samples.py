@@ -1,0 +1,98 @@
+"""A bounded, even draw of distinct frames from a folder or a video of any size."""
+
+import logging
+import os
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+
+from acclimate.adapt.appearance import appearance
+from acclimate.bench.corruptions import corrupt
+from acclimate.bench.datasets import Dataset, has_class_folders
+from acclimate.bundle.manifest import Manifest
+from acclimate.errors import InputError
+from acclimate.graph.structure import Array
+from acclimate.runtime.engines.base import Engine
+from acclimate.runtime.sources import Source
+
+FEWEST_SAMPLES, MOST_SAMPLES = 64, 384
+FEWEST_STRAYS, MOST_STRAYS = 32, 128
+# Far stricter than the guard's test: a fixed camera's samples all share their background.
+_NEAR_IDENTICAL = 0.9
+_BATCH_SIZE = 8
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Samples:
+    frames: Array  # in random order
+    labels: Array | None
+
+
+def read_samples(location: str | os.PathLike[str], manifest: Manifest) -> Samples:
+    """A folder of class folders gives labels too."""
+    if not has_class_folders(Path(location), manifest):
+        return Samples(_draw(Source(location), manifest, FEWEST_SAMPLES, MOST_SAMPLES)[0], None)
+    dataset = Dataset(os.fspath(location), manifest)
+    labels = {photo.file: photo.label for photo in dataset.photos("clean", 0)}
+    source = Source(dataset.root)
+    source.files = list(labels)
+    frames, files = _draw(source, manifest, FEWEST_SAMPLES, MOST_SAMPLES)
+    return Samples(frames, np.array([labels[file] for file in files]))
+
+
+def read_strays(location: str | os.PathLike[str], manifest: Manifest) -> Array:
+    return _draw(Source(location), manifest, FEWEST_STRAYS, MOST_STRAYS)[0]
+
+
+def shifted(frames: Array, corruptions: list[str], severity: int) -> Array:
+    """Each frame under the next of the corruptions."""
+    random = np.random.default_rng(0)
+    pairs = zip(frames, cycle(corruptions))
+    return np.stack([corrupt(frame, name, severity, random) for frame, name in pairs])
+
+
+def run_all(engine: Engine, frames: Array, output: str) -> Array:
+    batches = (frames[start : start + _BATCH_SIZE] for start in range(0, len(frames), _BATCH_SIZE))
+    return np.concatenate([engine.run(batch, [output])[0] for batch in batches])
+
+
+def _draw(source: Source, manifest: Manifest, fewest: int, most: int) -> tuple[Array, list[str]]:
+    random, readable, problems = np.random.default_rng(0), 0, 0
+    kept: list[tuple[Array, str]] = []
+    first_problem = ""
+    for pending in source.frames(manifest.preprocessing):
+        # Reservoir sampling: every frame has the same chance, and few of them are ever decoded.
+        slot = readable if readable < most else int(random.integers(readable + 1))
+        try:
+            if slot < most:
+                kept[slot : slot + 1] = [(pending.load(), pending.place.file)]
+            readable += 1
+        except InputError as error:
+            problems += 1
+            first_problem = first_problem or f"{pending.place.file}: {error}"
+    if problems:
+        _log.warning("Passing over %d unreadable, the first %s", problems, first_problem)
+    if readable < fewest:
+        raise InputError(f"{source.name} has {readable} readable frames, and {fewest} are needed")
+    distinct = _distinct([kept[index] for index in random.permutation(len(kept))])
+    if len(distinct) < fewest:
+        raise InputError(
+            f"the frames of {source.name} are near-identical or blank: only {len(distinct)} of "
+            f"{len(kept)} differ, and {fewest} are needed. Record what the camera sees over longer"
+        )
+    return np.stack([frame for frame, _ in distinct]), [file for _, file in distinct]
+
+
+def _distinct(candidates: list[tuple[Array, str]]) -> list[tuple[Array, str]]:
+    distinct = []
+    edges: list[Array] = []
+    for frame, file in candidates:
+        look = appearance(frame)
+        if look and all(look.edges @ other < _NEAR_IDENTICAL for other in edges):
+            distinct.append((frame, file))
+            edges.append(look.edges)
+    return distinct
