@@ -12,23 +12,29 @@ if TYPE_CHECKING:
     from acclimate.calibration.calibrator import calibrate as calibrate
     from acclimate.classifier import Classifier as Classifier
     from acclimate.errors import AcclimateError as AcclimateError
+    from acclimate.export.baking import bake_state as bake_state
     from acclimate.export.exporter import export_bundle as export_bundle
     from acclimate.runtime.results import FrameResult as FrameResult
     from acclimate.runtime.results import Prediction as Prediction
     from acclimate.runtime.results import Summary as Summary
+    from acclimate.serving.camera import Camera as Camera
+    from acclimate.view.live import LiveView as LiveView
 
 # Imported on first use: export needs torch, which serving must never load.
 _HOMES = {
     "AcclimateError": "errors",
     "Bundle": "bundle.folder",
     "CalibrationReport": "calibration.calibrator",
+    "Camera": "serving.camera",
     "Classifier": "classifier",
     "Decision": "adapt.publisher",
     "FrameResult": "runtime.results",
+    "LiveView": "view.live",
     "MethodOptions": "adapt.methods",
     "Prediction": "runtime.results",
     "Preprocessing": "bundle.manifest",
     "Summary": "runtime.results",
+    "bake_state": "export.baking",
     "calibrate": "calibration.calibrator",
     "export_bundle": "export.exporter",
 }

@@ -1,38 +1,41 @@
 """`Classifier`: the whole loop behind one context manager."""
 
 import os
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
-from itertools import islice
 
-import numpy as np
-
-from acclimate.adapt.adapter import Adapter, Gated
-from acclimate.adapt.gates import ServedBatch
+from acclimate.adapt.adapter import Gated, Learning
 from acclimate.adapt.methods import MethodOptions, check_method, recipe_for
 from acclimate.adapt.publisher import Decision
+from acclimate.adapt.remote import RemoteLearner
 from acclimate.adapt.sidecar import Sidecar, sidecar_settings
-from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS
-from acclimate.errors import EngineError, InputError
+from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.models import Model, open_model
+from acclimate.runtime.addresses import Location
 from acclimate.runtime.engines.choice import choose_engine
-from acclimate.runtime.pictures import Picture, prepare
-from acclimate.runtime.prefetch import decoded_batches
-from acclimate.runtime.results import FrameResult, Latencies, Prediction, Summary
-from acclimate.runtime.scoring import familiarity, tempered_confidence, unknown_threshold
-from acclimate.runtime.sources import Source, streams
-from acclimate.runtime.swap import SwappingEngine
+from acclimate.runtime.pictures import Picture
+from acclimate.runtime.results import FrameResult, Prediction, Summary
+from acclimate.runtime.scoring import unknown_threshold
+from acclimate.runtime.streams import Stream, streams
+from acclimate.runtime.swap import EnginePool
+from acclimate.serving.camera import Camera, Shared
+from acclimate.serving.rota import Rota
+from acclimate.serving.states import StateFolder, States
+from acclimate.serving.status import Status, Tally, total
+
+DEFAULT_CAMERA = "default"
+MAX_CAMERAS = 256
 
 
 class Classifier:
-    """Classifies a stream of frames and adapts to it. Call it from one thread at a time.
+    """Classifies the frames of one camera or of many, and adapts to each.
 
     `model` is a bundle, its folder, or a timm or torchvision name. With `lockstep`, each update
-    holds up the stream, and the same frames and `seed` always give the same results. Settings left
-    at None follow from the hardware; `engine` says what was chosen. docs/python.md has them all.
+    holds up the stream, and the same frames and `seed` always give the same results. `state` is a
+    folder in which what each camera has learned outlasts the run. Settings left at None follow
+    from the hardware; `engine` says what was chosen. docs/python.md has them all.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Classifier:
         *,
         method: str = "auto",
         options: MethodOptions | None = None,
+        state: str | os.PathLike[str] | States | None = None,
         engine: str | None = None,
         precision: str | None = None,
         batch_size: int | None = None,
@@ -65,107 +69,109 @@ class Classifier:
             lockstep=lockstep,
         )
         self.bundle = bundle = open_model(model)
-        self.engine = self.engine.for_bundle(bundle)
-        self._calibration = bundle.manifest.calibration
-        self._unknown_below = (
+        self.engine, self._method = self.engine.for_bundle(bundle), method
+        unknown_below = (
             None
             if false_alarm_rate is None
-            else unknown_threshold(self._calibration, false_alarm_rate)
+            else unknown_threshold(bundle.manifest.calibration, false_alarm_rate)
         )
-        self._latencies = Latencies()
-        self._frames = self._unreadable = 0
-        self._started = self._finished = 0.0
-        self._closed = False
-        self._adapter = None
         recipe = recipe_for(method, bundle.manifest, options)
+        self._cameras: dict[str, Camera] = {}
+        self._ended = Tally()  # of the cameras that are closed
+        self._lock, self._closed = threading.RLock(), False
         with ExitStack() as stack:
+            if not isinstance(state, States):
+                state = States() if state is None else StateFolder(state, bundle)
+            stack.callback(state.close)
             # First, so that it loads PyTorch while the engines are built.
             sidecar = recipe and stack.enter_context(closing(Sidecar(bundle, recipe, settings)))
-            self._served = stack.enter_context(
-                closing(SwappingEngine(bundle, self.engine.open_classifier))
-            )
+            pool = stack.enter_context(closing(EnginePool(bundle, self.engine.open_classifier)))
+            stack.callback(self._close_cameras)
+            learning = None
             if recipe and sidecar:
-                self._served.open_standby()
-                odp = (
-                    None
-                    if recipe.max_odp_degrees is None
-                    else stack.enter_context(self.engine.open_odp(bundle))
-                )
-                self._adapter = Adapter(
-                    bundle,
-                    recipe,
-                    self._served,
-                    odp,
-                    sidecar,
-                    lockstep=lockstep,
-                    seed=seed,
-                    on_decision=on_decision,
-                    on_gate=on_gate,
-                )
-                stack.callback(self._adapter.close)
-                if lockstep:
-                    self.wait_until_ready()
+                has_odp = recipe.max_odp_degrees is not None
+                odp = stack.enter_context(self.engine.open_odp(bundle)) if has_odp else None
+                learning = Learning(bundle, recipe, sidecar, odp, lockstep=lockstep, seed=seed)
+                stack.callback(learning.close)
+            self._shared = Shared(
+                choice=self.engine,
+                pool=pool,
+                learning=learning,
+                states=state,
+                unknown_below=unknown_below,
+                on_decision=on_decision or (lambda _: None),
+                on_gate=on_gate or (lambda _: None),
+                on_close=self._forget,
+            )
+            self._reserve_engines(1)
+            if lockstep:
+                self.wait_until_ready()
             self._resources = stack.pop_all()
+
+    def camera(self, name: str = DEFAULT_CAMERA) -> Camera:
+        """The one of that name, which is opened on first use."""
+        with self._lock:
+            if self._closed:
+                raise InputError("the classifier is closed; use it inside its `with` block")
+            if name not in self._cameras:
+                if len(self._cameras) == MAX_CAMERAS:
+                    raise InputError(f"one process serves up to {MAX_CAMERAS} cameras at a time")
+                self._reserve_engines(len(self._cameras) + 1)
+                self._cameras[name] = Camera(name, self._shared)
+            return self._cameras[name]
 
     def wait_until_ready(self) -> None:
         """Serving needn't wait for the sidecar to load PyTorch, but a measurement should."""
-        if self._adapter:
-            self._adapter.wait_until_ready()
+        if learning := self._shared.learning:
+            RemoteLearner(learning.sidecar, None, lockstep=True).wait_until_ready()
 
     def predict(self, frame_rgb: Picture) -> Prediction:
-        """For a Pillow image, or a uint8 array shaped (height, width, 3), of any size."""
-        return self.predict_batch([frame_rgb])[0]
+        """As `Camera.predict`, on the default camera. So are the next two."""
+        return self.camera().predict(frame_rgb)
 
     def predict_batch(self, frames_rgb: Iterable[Picture]) -> list[Prediction]:
-        self._begin()
-        prepared = (prepare(frame, self.bundle.manifest.preprocessing) for frame in frames_rgb)
-        predictions = []
-        while batch := list(islice(prepared, self.engine.batch_size)):
-            predictions += self.predict_prepared(np.stack(batch))
-        return predictions
+        return self.camera().predict_batch(frames_rgb)
 
     def predict_prepared(self, frames_rgb: Array) -> list[Prediction]:
-        """For uint8 frames that are already resized and cropped: (count, *size_hw, 3)."""
-        self._begin()
-        shape = (*self.bundle.manifest.preprocessing.size_hw, 3)
-        if frames_rgb.dtype != np.uint8 or frames_rgb.shape[1:] != shape:
-            raise InputError(
-                f"prepared frames must be uint8, each shaped {shape}; "
-                f"got {frames_rgb.dtype} shaped {frames_rgb.shape}"
-            )
-        predictions: list[Prediction] = []
-        while len(remaining := frames_rgb[len(predictions) :]):
-            limit = (self._adapter and self._adapter.batch_limit()) or self.engine.batch_size
-            predictions += self._serve(remaining[: min(limit, self.engine.batch_size)])
-        return predictions
+        return self.camera().predict_prepared(frames_rgb)
 
-    def run(self, *sources: str | os.PathLike[str] | Source) -> Iterator[FrameResult]:
-        """Every frame of the stills, videos and folders, in order.
+    def run(self, *sources: Location | Stream) -> Generator[FrameResult, None, None]:
+        """Every frame of the files in order, and the newest of each live source, without end.
 
-        The first source goes on from the present state. Each later folder or video is taken to
-        be another camera, and starts from the source model.
+        Each source is a camera of its own, which is closed when the source or the iteration ends.
         """
-        return self._run([s if isinstance(s, Source) else Source(s) for s in sources])
+        grouped = streams(sources)
+        for stream in grouped:
+            stream.check()
+        return self._run(grouped)
 
-    def reset(self) -> None:
-        """Forget all adaptation, and serve version 0 again."""
-        self._begin()
-        if self._adapter:
-            self._adapter.reset()
+    def rota(self) -> Rota:
+        """`run` for a caller that gains sources as it goes."""
+        return Rota(self.camera, self.bundle.manifest.preprocessing, self.engine.batch_size)
+
+    def pause_learning(self, camera: str = DEFAULT_CAMERA, paused: bool = True) -> None:
+        self.camera(camera).pause_learning(paused)
+
+    def reset(self, camera: str = DEFAULT_CAMERA) -> None:
+        self.camera(camera).reset()
 
     def summary(self) -> Summary:
-        adapter = self._adapter
-        verdicts = adapter.verdicts if adapter else Counter()
-        return Summary(
-            frames=self._frames,
-            unreadable=self._unreadable,
-            seconds=max(self._finished - self._started, 0),
-            latency_p50_ms=self._latencies.quantile_ms(0.5),
-            latency_p99_ms=self._latencies.quantile_ms(0.99),
-            admitted=adapter.admitted if adapter else 0,
-            updates=verdicts["publish"],
-            holds=verdicts["hold"],
-            rollbacks=verdicts["roll back"] + verdicts["reset"],
+        """Over all cameras, open or closed."""
+        return self.tally().summary()
+
+    def tally(self) -> Tally:
+        with self._lock:
+            return total([self._ended, *(camera.tally for camera in self._cameras.values())])
+
+    def status(self) -> Status:
+        sidecar = self._shared.learning and self._shared.learning.sidecar
+        return Status(
+            model=self.bundle.manifest.model,
+            method=self._method,
+            engine=str(self.engine),
+            cameras=[camera.status() for camera in list(self._cameras.values())],
+            sidecar_failure=str(sidecar.failure) if sidecar and sidecar.failure else None,
+            sidecar_restarts=sidecar.restarts if sidecar else 0,
         )
 
     def close(self) -> None:
@@ -178,53 +184,22 @@ class Classifier:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _begin(self) -> None:
-        if self._closed:
-            raise InputError("the classifier is closed; use it inside its `with` block")
-        self._started = self._started or time.perf_counter()
+    def _run(self, grouped: list[Stream]) -> Generator[FrameResult, None, None]:
+        with closing(self.rota()) as rota:
+            for stream in grouped:
+                rota.add(stream)
+            while not rota.is_finished:
+                yield from rota.turn()
 
-    def _serve(self, frames: Array) -> list[Prediction]:
-        began = time.perf_counter()
-        calibration, outputs = self._calibration, [CLASS_INDEX, CONFIDENCE, ENTROPY]
-        version, results = self._served.run(frames, [*outputs, LOGITS] if calibration else outputs)
-        self._latencies.add(time.perf_counter() - began, len(frames))
-        class_index, confidence, entropy, *logits = results
-        if not np.isfinite(confidence).all():
-            raise EngineError(f"{self.engine} overflowed on a frame, at version {version}")
-        reported = familiar = confidence
-        if calibration:
-            reported = tempered_confidence(logits[0], calibration.temperature)
-            familiar = familiarity(logits[0], calibration.gates.score)
-        if self._adapter:
-            numbers = self._frames + np.arange(len(frames))
-            batch = ServedBatch(numbers, frames, class_index, confidence, entropy, familiar)
-            self._adapter.observe(batch, version)
-        self._frames += len(frames)
-        self._finished = time.perf_counter()
-        names, limit = self.bundle.manifest.class_names, self._unknown_below
-        return [
-            Prediction(index, names[index], sure, version, None if limit is None else score < limit)
-            for index, sure, score in zip(
-                class_index.tolist(), reported.tolist(), familiar.tolist(), strict=True
-            )
-        ]
+    def _reserve_engines(self, cameras: int) -> None:
+        """A GPU's engine is slow to build, and may not fit. A CPU's can wait for the first swap."""
+        if self._shared.learning and self.engine.device == "cuda":
+            self._shared.pool.reserve(cameras + 1)
 
-    def _run(self, sources: list[Source]) -> Iterator[FrameResult]:
-        self._begin()
-        preprocessing = self.bundle.manifest.preprocessing
-        for number, stream in enumerate(streams(sources)):
-            if number:
-                self.reset()
-            pending = (frame for source in stream for frame in source.frames(preprocessing))
-            with closing(decoded_batches(pending, self.engine.batch_size)) as batches:
-                for batch in batches:
-                    readable = [frame for _, frame in batch if isinstance(frame, np.ndarray)]
-                    predictions = iter(
-                        self.predict_prepared(np.stack(readable)) if readable else ()
-                    )
-                    for place, frame in batch:
-                        if isinstance(frame, InputError):
-                            self._unreadable += 1
-                            yield FrameResult(**vars(place), prediction=None, error=str(frame))
-                        else:
-                            yield FrameResult(**vars(place), prediction=next(predictions))
+    def _forget(self, camera: Camera) -> None:
+        with self._lock:
+            self._ended = total([self._ended, self._cameras.pop(camera.name).tally])
+
+    def _close_cameras(self) -> None:
+        for camera in list(self._cameras.values()):
+            camera.close()

@@ -13,6 +13,10 @@ class BundleError(AcclimateError):
     """A bundle is missing, damaged or from a newer release."""
 
 
+class StateError(AcclimateError):
+    """A saved state is damaged, is for another model, or can't be written."""
+
+
 class InputError(AcclimateError):
     """A source, frame, output path or option is unusable."""
 
@@ -23,6 +27,10 @@ class EngineError(AcclimateError):
 
 class SidecarError(AcclimateError):
     """The learning process failed."""
+
+
+class ClusterError(AcclimateError):
+    """Ray is missing or out of reach, or its workers fail."""
 
 
 class CalibrationError(AcclimateError):

@@ -37,7 +37,7 @@ from acclimate.files import replace_file
 from acclimate.graph.structure import Graph, Port
 from acclimate.runtime.engines.choice import ENGINES, choose_engine, gpu_obstacle
 from acclimate.runtime.gpu import find_gpu
-from acclimate.runtime.swap import SwappingEngine
+from acclimate.runtime.swap import EnginePool, SwappingEngine
 from benchmarks.mixed_precision import direction_cosines
 from benchmarks.serving import seconds
 from tests import nets
@@ -72,8 +72,9 @@ def conformance() -> dict[str, Any]:
 
 def serving(bundle: Bundle, engine: str, frames: np.ndarray) -> dict[str, Any]:
     choice = choose_engine(engine, batch_size=BATCH)
-    with closing(SwappingEngine(bundle, choice.open_classifier)) as served:
-        served.open_standby()
+    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
+        pool.reserve(2)
+        served = SwappingEngine(pool)
 
         def median_seconds(batch: np.ndarray, repeats: int) -> float:
             return statistics.median(

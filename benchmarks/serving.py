@@ -21,7 +21,7 @@ from acclimate.runtime.engines.choice import choose_engine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.pictures import read_still
 from acclimate.runtime.sources import Source
-from acclimate.runtime.swap import SwappingEngine
+from acclimate.runtime.swap import EnginePool, SwappingEngine
 
 FRAME_COUNT, BATCH, ROUNDS = 128, 8, 7
 
@@ -73,8 +73,9 @@ def pruned_against_masked(bundle: Bundle, frames: np.ndarray) -> None:
 
 
 def swap_stall(bundle: Bundle, frames: np.ndarray) -> None:
-    engine = SwappingEngine(bundle, choose_engine("onnxruntime").open_classifier)
-    engine.open_standby()
+    pool = EnginePool(bundle, choose_engine("onnxruntime").open_classifier)
+    pool.reserve(2)
+    engine = SwappingEngine(pool)
 
     def serve() -> float:
         return 1000 * seconds(lambda: engine.run(frames[:1], [CLASS_INDEX]))

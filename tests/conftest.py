@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 import timm
+import torch
+from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 
-from acclimate import export_bundle
+from acclimate import Bundle, export_bundle
 from acclimate.bundle.reference import probe_frames
 from tests import nets
 
@@ -22,9 +24,25 @@ PRETRAINED = {
 }
 
 
+def pytest_configure(config):
+    """Workers that share cores spend much of their time in each other's way."""
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        cores, worker = sorted(os.sched_getaffinity(0)), config.workerinput
+        own = cores[int(worker["workerid"][2:]) :: worker["workercount"]] or cores
+        os.sched_setaffinity(0, own)
+        torch.set_num_threads(len(own))
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """One for all of this run's workers."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
-    os.environ["ACCLIMATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _private_cache(run_folder):
+    os.environ["ACCLIMATE_CACHE"] = str(run_folder / "cache")
 
 
 @pytest.fixture(scope="session")
@@ -36,20 +54,24 @@ def sample_data():
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
+def exported(run_folder):
     """The module and the bundle for a name in `nets.BUILDERS` or `PRETRAINED`, or "resnet50-gn"."""
 
     @functools.cache
     def export(name):
-        output = tmp_path_factory.mktemp("bundles") / name
+        output, options = run_folder / name, {}
         if name in nets.BUILDERS:
-            module = nets.build(name)
-            return module, export_bundle(module, output, preprocessing=nets.SMALL)
-        if name in PRETRAINED and not os.environ.get("ACCLIMATE_TEST_RANDOM_WEIGHTS"):
-            module = timm.create_model(PRETRAINED[name], pretrained=True).eval()
-            return module, export_bundle(PRETRAINED[name], output)
-        module = nets.untrained(PRETRAINED.get(name, "resnet50_gn"))
-        return module, export_bundle(module, output)
+            model = module = nets.build(name)
+            options["preprocessing"] = nets.SMALL
+        elif name in PRETRAINED and not os.environ.get("ACCLIMATE_TEST_RANDOM_WEIGHTS"):
+            model = PRETRAINED[name]
+            module = timm.create_model(model, pretrained=True).eval()
+        else:
+            model = module = nets.untrained(PRETRAINED.get(name, "resnet50_gn"))
+        with FileLock(f"{output}.lock"):
+            if output.exists():
+                return module, Bundle(output)
+            return module, export_bundle(model, output, **options)
 
     return export
 

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -64,10 +65,9 @@ def camera(exported, photos):
 
 
 def test_a_clean_stream_is_checked_once_and_left_alone(camera):
-    before = camera.adapting._adapter.sidecar.passes
     assert not camera.serve(camera.stream("clean", frames=256)[0])[1].any()
     assert [(d.verdict, d.reason[:17]) for d in camera.decisions] == [("hold", "there is no shift")]
-    assert camera.adapting._adapter.sidecar.passes - before <= 16
+    assert camera.adapting.camera()._adapter._stream.learner.passes <= 16
 
 
 def test_clean_scenes_and_a_real_clip_lose_nothing(camera, sample_data):
@@ -110,6 +110,19 @@ def test_a_shift_that_recurs_is_met_no_worse_than_before(camera):
 def test_lockstep_repeats_itself(camera):
     frames, _ = camera.stream("shot_noise", frames=64)
     np.testing.assert_array_equal(camera.serve(frames), camera.serve(frames))
+
+
+def test_a_saved_state_stays_only_while_it_suits_the_picture(camera, tmp_path):
+    frames, _ = camera.stream("shot_noise", "clean", frames=64)
+    with Classifier(camera.frozen.bundle, state=tmp_path, lockstep=True) as classifier:
+
+        def versions_after_a_restart(frames):
+            with closing(classifier.camera("gate")) as gate:
+                return [prediction.version for prediction in gate.predict_prepared(frames)]
+
+        learned = versions_after_a_restart(frames[:40])[-1]
+        assert set(versions_after_a_restart(frames[40:64])) == {learned} != {0}
+        assert versions_after_a_restart(frames[64:88])[::23] == [learned, 0]
 
 
 def test_a_model_without_batch_norm_gains_and_sleeps(exported, photos):

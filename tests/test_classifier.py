@@ -1,10 +1,6 @@
 """The whole loop through the Python API, with a real sidecar process."""
 
 import copy
-import os
-import signal
-import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,20 +11,10 @@ from acclimate.adapt.learner import Learner
 from acclimate.adapt.methods import recipe_for
 from acclimate.adapt.objective import Objective
 from acclimate.bundle.norm_state import NormState
-from acclimate.errors import InputError, SidecarError
 from acclimate.export.norms import find_norms
 from acclimate.runtime.pictures import read_still
 from tests import nets
-
-EAGER = MethodOptions(guard=False, buffer_size=8, odp=False, confidence_gate=False)
-
-
-def serve_until(classifier, frames, condition):
-    deadline = time.monotonic() + 120
-    while not condition(predictions := classifier.predict_prepared(frames)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return predictions
+from tests.running import EAGER, serve_until
 
 
 def test_lockstep_depends_on_the_seed_and_not_on_the_batch_size(bundle, frames):
@@ -80,21 +66,6 @@ def test_background_learning_equals_lockstep_on_the_frames_it_sees(bundle, frame
     )
 
 
-def test_serving_goes_on_while_the_sidecar_is_stuck(bundle, frames):
-    with Classifier(bundle, method="motta", options=EAGER) as classifier:
-        os.kill(classifier._adapter.sidecar.pid, signal.SIGSTOP)
-        for _ in range(20):
-            assert {p.version for p in classifier.predict_prepared(frames)} == {0}
-        assert classifier.summary().admitted == 8
-
-
-def test_a_dead_sidecar_is_an_error_and_not_a_frozen_model(bundle, frames):
-    with Classifier(bundle, method="motta", options=EAGER) as classifier:
-        os.kill(classifier._adapter.sidecar.pid, signal.SIGKILL)
-        with pytest.raises(SidecarError, match="killed by signal 9"):
-            serve_until(classifier, frames, lambda _: False)
-
-
 def test_a_non_finite_update_is_never_published(bundle, frames):
     options = MethodOptions(guard=False, buffer_size=8, learning_rate=3e37)
     with Classifier(bundle, method="motta", options=options, lockstep=True) as classifier:
@@ -111,15 +82,22 @@ def test_each_folder_adapts_from_the_source_model(bundle, stills):
     assert results[-1].prediction.version == 1
 
 
-def test_closing_leaves_no_process_or_shared_memory(bundle, frames):
-    with Classifier(bundle, method="sar") as classifier:
-        sidecar = classifier._adapter.sidecar
-        classifier.predict(frames[0])
-    with pytest.raises(ProcessLookupError):
-        os.kill(sidecar.pid, 0)
-    assert not Path("/dev/shm", sidecar._memory.name).exists()
-    with pytest.raises(InputError, match="closed"):
-        classifier.predict(frames[0])
+def test_cameras_in_one_classifier_learn_as_each_would_alone(bundle, frames):
+    streams = {"bright": frames, "dark": frames[::-1] // 4}
+    with Classifier(bundle, method="motta", options=EAGER, lockstep=True) as classifier:
+        together = {name: [] for name in streams}
+        for start in range(0, 48, 8):
+            for name, stream in streams.items():
+                together[name] += classifier.camera(name).predict_prepared(stream[start:][:8])
+        assert classifier.summary().updates == 2 * classifier.camera("dark").summary().updates == 12
+        for name, stream in streams.items():
+            classifier.reset()
+            assert classifier.predict_prepared(stream) == together[name]
+
+        classifier.pause_learning("dark")
+        assert {p.version for p in classifier.camera("dark").predict_prepared(frames)} == {6}
+        classifier.pause_learning("dark", False)
+        assert classifier.camera("dark").predict_prepared(frames)[-1].version == 11
 
 
 def test_motta_recovers_real_photos_from_heavy_noise(exported, sample_data):

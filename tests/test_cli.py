@@ -1,37 +1,17 @@
 """The installed command, as users run it."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
+import psutil
 import pytest
 import timm
 import torch
 
-COMMAND = [sys.executable, "-m", "acclimate"]
-
-
-def acclimate(*arguments, **options):
-    command = [*COMMAND, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-
-
-def started(*arguments):
-    """With Ctrl-C working, even if the tests run as a background job that ignores it."""
-    return subprocess.Popen(
-        [*COMMAND, *map(str, arguments)],
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-
-
-def records(text):
-    return [json.loads(line) for line in text.splitlines()]
+from tests.running import acclimate, records, started
 
 
 def test_run_writes_a_line_for_every_frame_and_a_summary(bundle, stills, tmp_path):
@@ -68,7 +48,7 @@ def test_run_writes_a_line_for_every_frame_and_a_summary(bundle, stills, tmp_pat
         "frames/s",
         "latency",
         "11 frames admitted",
-        "Frame 3: ",
+        "frame 3: ",
         "the guard",
         "[red]",
     ):
@@ -117,6 +97,9 @@ def test_a_model_name_is_exported_once(stills):
         ("BUNDLE empty", "holds no pictures or videos"),
         ("BUNDLE stills gone.mp4", "doesn't exist"),
         ("BUNDLE broken.mp4", "no frame could be read"),
+        ("BUNDLE", "there is no source"),
+        ("BUNDLE stills --view 0.0.0.0:0", "set ACCLIMATE_TOKEN"),
+        ("BUNDLE stills --state out.jsonl", "can't save states"),
         ("BUNDLE stills --no-odp", "no odp option"),
         ("BUNDLE stills --batch-size 0", "batch size"),
         ("BUNDLE stills --output stills/frame1.png", "names a picture"),
@@ -137,7 +120,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(bundle, stills, tmp_path, a
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a hung child with its parent")
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_keeps_the_old_output_and_leaves_no_process(bundle, stills, tmp_path, how):
     for index in range(5000):
@@ -149,12 +132,20 @@ def test_a_stopped_run_keeps_the_old_output_and_leaves_no_process(bundle, stills
         while not any(path.stat().st_size for path in tmp_path.glob("*.partial")):
             assert process.poll() is None
             time.sleep(0.02)
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        children = psutil.Process(process.pid).children()
+        children[0].suspend()  # so that it can't notice anything by itself
         process.send_signal(how)
         # The children share this pipe, so it closes only when they have all ended.
         stderr = process.communicate(timeout=60)[1]
-    assert children
     assert process.returncode != 0
     assert "Traceback" not in stderr
     assert output.read_text() == "earlier results"
     assert records(next(tmp_path.glob("*.partial")).read_text())[0]["frame"] == 0
+
+
+def test_a_closed_pipe_is_one_clear_line(bundle, stills):
+    with started("run", bundle.path, stills, "--method", "none", stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+        stderr = process.stderr.read()
+    assert process.returncode == 1
+    assert stderr.splitlines()[-1] == "error: can't write to standard output: Broken pipe"

@@ -15,7 +15,7 @@ from acclimate.errors import EngineError
 from acclimate.runtime.engines.choice import ENGINES, choose_engine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.self_check import TOLERANCES
-from acclimate.runtime.swap import SwappingEngine
+from acclimate.runtime.swap import EnginePool, SwappingEngine
 from tests import nets
 
 
@@ -41,7 +41,8 @@ def test_a_swap_matches_pytorch_and_version_zero_comes_back(choice, exported, na
     frames, preprocessing = bundle.reference.frames[:2, ::-1], bundle.manifest.preprocessing
     state = bundle.source_state.perturbed(seed=123)
     expected = nets.logits_with(module, state, frames.copy(), preprocessing)
-    with closing(SwappingEngine(bundle, choice.open_classifier)) as engine:
+    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
+        engine = SwappingEngine(pool)
         _, (source,) = engine.run(frames, [LOGITS])
         assert engine.swap(state)
         version, (logits,) = engine.run(frames, [LOGITS])
@@ -83,8 +84,9 @@ def test_no_batch_mixes_versions_under_constant_swapping(choice, exported, frame
     states = [bundle.source_state.perturbed(seed, spread=0.3) for seed in range(4)]
     states.insert(0, bundle.source_state)
     expected = np.stack([nets.logits_with(module, state, frames) for state in states])
-    with closing(SwappingEngine(bundle, choice.open_classifier)) as engine:
-        engine.open_standby()
+    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
+        engine = SwappingEngine(pool)
+        pool.reserve(2)
 
         def swap_constantly():
             for version in range(1, 150):
@@ -107,9 +109,33 @@ def test_no_batch_mixes_versions_under_constant_swapping(choice, exported, frame
     assert len(set(versions)) > 5
 
 
+def test_cameras_share_the_source_and_one_standby(choice, bundle, frames):
+    opened = []
+
+    def open_engine(bundle):
+        opened.append(choice.open_classifier(bundle))
+        return opened[-1]
+
+    random = np.random.default_rng(0)
+    with closing(EnginePool(bundle, open_engine)) as pool:
+        cameras = [SwappingEngine(pool) for _ in range(3)]
+        assert len(opened) == 1
+        logits = {bundle.source_state: cameras[0].run(frames[:2], [LOGITS])[1][0]}
+        for seed in range(30):
+            state = bundle.source_state.perturbed(seed, 0.3) if seed % 3 else bundle.source_state
+            moved = cameras[random.integers(3)]
+            moved.swap(state)
+            for camera in (moved, *cameras):
+                (actual,) = camera.run(frames[:2], [LOGITS])[1]
+                expected = logits.setdefault(camera.state, actual)
+                assert relative_error(actual, expected) < TOLERANCES[choice.precision]
+    assert len(opened) == 4
+
+
 def test_a_state_that_overflows_is_refused(choice, bundle, frames):
     huge = {name: value * 1e30 for name, value in bundle.source_state.tensors.items()}
-    with closing(SwappingEngine(bundle, choice.open_classifier)) as engine:
+    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
+        engine = SwappingEngine(pool)
         assert not engine.swap(NormState(1, huge))
         version, (logits,) = engine.run(frames, [LOGITS])
     assert version == 0

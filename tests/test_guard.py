@@ -89,7 +89,7 @@ def test_trust_falls_with_depth_with_fewer_scenes_and_with_fewer_classes(layers,
 @given(st.floats(0.01, 1), st.lists(st.tuples(st.floats(0, 20), st.floats(0, 5)), max_size=200))
 def test_a_greedy_sidecar_spends_its_savings_and_its_share_and_no_more(share, waits_and_jobs):
     now = spent = 0.0
-    budget = Budget(share, lambda: now)
+    budget = Budget(share, lambda: now).open()
     for wait, job in waits_and_jobs:
         now += wait
         if budget.level > 0:
@@ -98,6 +98,29 @@ def test_a_greedy_sidecar_spends_its_savings_and_its_share_and_no_more(share, wa
     assert spent <= share * (SAVING_SECONDS + now) + 5 + 1e-6
     now += (SAVING_SECONDS + 5) / share
     assert budget.level == 1
+
+
+@given(st.lists(st.floats(0.1, 3), min_size=1, max_size=5), st.integers(0, 3))
+def test_greedy_cameras_split_the_whole_share_evenly_however_long_their_jobs(jobs, sleepers):
+    now, spent = 0.0, [0.0] * len(jobs)
+    budget = Budget(0.2, lambda: now)
+    accounts = [budget.open() for _ in range(len(jobs) + sleepers)]
+    while now < 1000:
+        now += 0.5
+        for index, job in enumerate(jobs):
+            if accounts[index].level > 0:
+                with accounts[index].spending():
+                    now, spent[index] = now + job, spent[index] + job
+    assert spent == pytest.approx([0.2 * now / len(jobs)] * len(jobs), abs=0.2 * SAVING_SECONDS + 3)
+
+
+def test_a_new_camera_brings_no_savings():
+    now = 0.0
+    budget = Budget(0.1, lambda: now)
+    with (first := budget.open()).spending():
+        now += 10
+    first.close()
+    assert budget.open().level < 0
 
 
 @pytest.mark.parametrize(("step", "rounds_to_notice"), [(3.0, 1), (1.2, 2)])
@@ -109,11 +132,10 @@ def test_drift_is_quiet_for_long_and_then_quick(step, rounds_to_notice):
 
 
 def remembered(frames, slots=64):
-    storage = np.zeros((slots, *frames.shape[1:]), np.uint8)
-    memory, numbers = SceneMemory(storage, range(slots)), np.arange(len(frames))
+    memory, numbers = SceneMemory(slots), np.arange(len(frames))
     memory.add(ServedBatch(numbers, frames, numbers, *np.ones((3, len(frames)))), 0)
     for scene in memory.scenes:
-        np.testing.assert_array_equal(storage[scene.slot], frames[scene.class_index])
+        np.testing.assert_array_equal(scene.frame, frames[scene.class_index])
     return memory
 
 

@@ -258,16 +258,16 @@ def test_blending_spans_the_source_and_the_batch_and_serves_as_it_was_tried(expo
     np.testing.assert_allclose(partly.scores.confidence, expected, rtol=1e-4)
 
 
-def test_undo_takes_back_all_of_an_updates_steps_and_their_schedule(bundle, frames):
+def test_progress_holds_all_of_a_streams_steps_and_their_schedule(bundle, frames):
     first, second, third = (
         Lesson(part, Blend(0.5, np.full(4, 0.3))) for part in np.split(frames, 3)
     )
-    straight, undone = learner(bundle, "auto"), learner(bundle, "auto")
+    straight, resumed = learner(bundle, "auto"), learner(bundle, "auto")
     straight.update([first])
-    undone.update([first])
-    undone.update([third, third], second)
-    undone.undo()
-    np.testing.assert_equal(undone.update([second]).tensors, straight.update([second]).tensors)
+    progress = resumed.update([first]).progress
+    resumed.update([third, third], second)
+    resumed.resume(progress)
+    np.testing.assert_equal(resumed.update([second]).tensors, straight.update([second]).tensors)
 
 
 def test_a_memory_cap_changes_no_blended_step(bundle, frames):

@@ -7,7 +7,8 @@ import pytest
 from acclimate import Preprocessing
 from acclimate.errors import InputError
 from acclimate.runtime.prefetch import decoded_batches
-from acclimate.runtime.sources import Source, streams
+from acclimate.runtime.sources import Source
+from acclimate.runtime.streams import streams
 
 AS_IS = Preprocessing(size_hw=(32, 32), resize_hw=(32, 32))
 
@@ -50,9 +51,9 @@ def test_stills_arrive_in_order_with_errors_in_their_place(stills, frames):
 
 
 def test_stills_named_in_a_row_are_one_stream(stills):
-    still, folder = Source(stills / "frame0.png"), Source(stills)
-    grouped = streams([still, still, folder, folder, still])
-    assert list(grouped) == [[still, still], [folder], [folder], [still]]
+    still = stills / "frame0.png"
+    grouped = streams([still, still, stills, stills, still])
+    assert [len(stream.addresses) for stream in grouped] == [2, 1, 1, 1]
 
 
 def test_video_frames_are_rgb_and_timed(tmp_path):

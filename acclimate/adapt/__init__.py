@@ -1,5 +1,5 @@
 """Frames to norm states.
 
-`methods`, `gates`, `buffer`, `adapter` and `sidecar` run in the serving process, without torch.
-`losses`, `steps`, `objective`, `memory`, `learner`, `hardware` and `worker` run in the sidecar.
+`losses`, `steps`, `objective`, `statistics`, `memory`, `learner`, `hardware` and `worker` run in
+the sidecar. The rest runs in the serving process, without torch.
 """

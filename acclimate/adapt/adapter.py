@@ -1,13 +1,15 @@
-"""Takes served frames to the sidecar, on a thread of its own.
+"""Takes one camera's served frames to the sidecar, on a thread that all cameras share.
 
 It runs in rounds. A round looks at some frames, then waits for the update. In lock-step
 the stream waits with it. In the background the stream goes on, and the next round begins with the
 first frame that the new state serves. So the background learns exactly as lock-step would from the
 frames that it looks at, and the gate's work grows with the updates, not with the frame rate.
+A camera has one round in the queue at most, so the cameras take turns.
 """
 
+import contextlib
+import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,11 +19,12 @@ import numpy as np
 from acclimate.adapt.auto import AutoRounds
 from acclimate.adapt.budget import Budget
 from acclimate.adapt.gates import ServedBatch
-from acclimate.adapt.guard import Verdict
+from acclimate.adapt.messages import Progress
 from acclimate.adapt.methods import Recipe
 from acclimate.adapt.publisher import Decision, Publisher
+from acclimate.adapt.remote import RemoteLearner
 from acclimate.adapt.rounds import FixedRounds, Parts, Rounds
-from acclimate.adapt.sidecar import Sidecar
+from acclimate.adapt.sidecar import Sidecar, SidecarLost
 from acclimate.bundle.folder import Bundle
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.base import Engine
@@ -43,11 +46,35 @@ class Gated:
     admitted: Array
 
 
+class Learning:
+    """What the cameras of one classifier share."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        recipe: Recipe,
+        sidecar: Sidecar,
+        odp_engine: Engine | None,
+        *,
+        lockstep: bool,
+        seed: int,
+    ) -> None:
+        self.bundle, self.recipe, self.sidecar = bundle, recipe, sidecar
+        self.odp_engine, self.lockstep, self.seed = odp_engine, lockstep, seed
+        self.budget = None if recipe.budget is None else Budget(recipe.budget, time.monotonic)
+        self.thread = ThreadPoolExecutor(1, "acclimate-adapt")
+
+    def close(self) -> None:
+        self.sidecar.close()
+        self.thread.shutdown(cancel_futures=True)
+
+
 @dataclass
 class _Stream:
     """What a reset forgets."""
 
     rounds: Rounds
+    learner: RemoteLearner
     room: int  # frames that this round has yet to look at
     next_round_at: float = 0.0
 
@@ -55,32 +82,28 @@ class _Stream:
 class Adapter:
     def __init__(
         self,
-        bundle: Bundle,
-        recipe: Recipe,
+        learning: Learning,
+        camera: str,
         engine: SwappingEngine,
-        odp_engine: Engine | None,
-        sidecar: Sidecar,
-        *,
-        lockstep: bool,
-        seed: int,
-        on_decision: Callable[[Decision], None] | None = None,
-        on_gate: Callable[[Gated], None] | None = None,
+        on_decision: Callable[[Decision], None],
+        on_gate: Callable[[Gated], None],
     ) -> None:
-        """The two functions are called on the adapter's thread."""
-        self._bundle, self._recipe, self._engine = bundle, recipe, engine
-        self._lockstep, self._seed = lockstep, seed
-        self._on_decision = on_decision or (lambda _: None)
-        self._on_gate = on_gate or (lambda _: None)
-        self.admitted = self._frames = 0
-        self.verdicts: Counter[Verdict] = Counter()
-        self._odp_engine, self.sidecar = odp_engine, sidecar
-        self._thread = ThreadPoolExecutor(1, "acclimate-adapt")
+        """It goes on from the state that `engine` serves. The functions run on the thread."""
+        self._learning, self._camera, self._engine = learning, camera, engine
+        self._on_decision, self._on_gate = on_decision, on_gate
+        self._account = learning.budget and learning.budget.open()
         self._failure: BaseException | None = None
-        self._stream = self._new_stream()
+        self._controls = threading.Lock()
+        self._frames = 0
+        self._stream = self._new_stream(paused=False)
+
+    @property
+    def paused(self) -> bool:
+        return self._stream.rounds.publisher.paused
 
     def batch_limit(self) -> int | None:
         """Lock-step ends a batch where its round ends, so the batch size changes no result."""
-        return self._stream.room if self._lockstep else None
+        return self._stream.room if self._learning.lockstep else None
 
     def observe(self, batch: ServedBatch, version: int) -> None:
         stream = self._stream
@@ -88,46 +111,58 @@ class Adapter:
         if stream.room and version == self._engine.version and self._round_is_open(stream):
             batch = batch.take(np.arange(min(stream.room, len(batch))))
             stream.room -= len(batch)
-            work = self._thread.submit(self._learn, stream, batch, version, not stream.room)
-            if self._lockstep:
+            work = self._learning.thread.submit(
+                self._learn, stream, batch, version, not stream.room
+            )
+            if self._learning.lockstep:
                 work.result()
         if self._failure:
             raise self._failure
 
-    def wait_until_ready(self) -> None:
-        self._thread.submit(self.sidecar.wait_until_ready).result()
+    def pause(self, paused: bool) -> None:
+        with self._controls:
+            self._stream.rounds.publisher.pause(paused)
 
     def reset(self) -> None:
         """Serve the source model again. An update in progress is dropped when it arrives."""
-        retired, self._stream = self._stream, self._new_stream()
-        self._thread.submit(self.sidecar.reset)
-        retired.rounds.publisher.retire()
+        with self._controls:
+            self._stream.rounds.publisher.retire()
+            self._engine.swap(self._learning.bundle.source_state)
+            self._stream = self._new_stream(paused=self.paused)
 
     def close(self) -> None:
-        self.sidecar.stop()
-        self._thread.shutdown(cancel_futures=True)
+        with self._controls:
+            self._stream.rounds.publisher.retire()
+            if self._account:
+                self._account.close()
 
-    def _new_stream(self) -> _Stream:
-        bundle, recipe, sidecar = self._bundle, self._recipe, self.sidecar
+    def _new_stream(self, *, paused: bool) -> _Stream:
+        learning, state = self._learning, self._engine.state
+        progress = Progress(dict(state.tensors)) if state.version else None
+        learner = RemoteLearner(learning.sidecar, progress, lockstep=learning.lockstep)
         publisher = Publisher(
-            bundle.source_state, self._engine, sidecar, self._on_decision, self.verdicts
+            self._camera, learning.bundle.source_state, self._engine, learner, self._on_decision
         )
-        parts = Parts(bundle.manifest, recipe, sidecar, publisher)
-        rounds: Rounds
-        if recipe.budget is None:
-            rounds = FixedRounds(parts, self._odp_engine, self._seed)
-        else:
-            clock = self._counted_seconds if self._lockstep else time.monotonic
-            rounds = AutoRounds(parts, Budget(recipe.budget, clock))
-        return _Stream(rounds, rounds.length)
+        publisher.pause(paused)
+        parts = Parts(learning.bundle.manifest, learning.recipe, learner, publisher)
 
-    def _counted_seconds(self) -> float:
-        swaps = self.verdicts.total() - self.verdicts["hold"]
-        passes = self._frames + self.sidecar.passes + _PASSES_FOR_A_SWAP * swaps
-        return _LOCKSTEP_SECONDS_FOR_A_PASS * passes
+        def counted_seconds() -> float:
+            passes = self._frames + learner.passes + _PASSES_FOR_A_SWAP * publisher.swaps
+            return _LOCKSTEP_SECONDS_FOR_A_PASS * passes
+
+        rounds: Rounds
+        if learning.recipe.budget and self._account:
+            # In lock-step, one camera's results mustn't depend on the others.
+            own = Budget(learning.recipe.budget, counted_seconds)
+            rounds = AutoRounds(parts, own.open() if learning.lockstep else self._account)
+        else:
+            rounds = FixedRounds(parts, learning.odp_engine, learning.seed)
+        return _Stream(rounds, learner, rounds.length)
 
     def _round_is_open(self, stream: _Stream) -> bool:
-        if self._lockstep or stream.room < stream.rounds.length:
+        if self.paused:
+            return False
+        if self._learning.lockstep or stream.room < stream.rounds.length:
             return True
         if time.monotonic() < stream.next_round_at:
             return False
@@ -135,15 +170,17 @@ class Adapter:
         return True
 
     def _learn(self, stream: _Stream, batch: ServedBatch, version: int, ends_round: bool) -> None:
-        if stream is not self._stream:
+        publisher = stream.rounds.publisher
+        if publisher.retired:
             return
         try:
             admitted = stream.rounds.look(batch, version)
-            self.admitted += int(admitted.sum())
             self._on_gate(Gated(batch.frame_numbers, batch.confidence, batch.entropy, admitted))
             if ends_round:
-                stream.rounds.publisher.frame = int(batch.frame_numbers[-1])
-                stream.rounds.conclude()
+                publisher.frame = int(batch.frame_numbers[-1])
+                # The last good state serves on, and the next round asks the next process.
+                with contextlib.suppress(SidecarLost):
+                    stream.rounds.conclude()
                 stream.room = stream.rounds.length
         except Exception as error:
             self._failure = error

@@ -9,13 +9,14 @@ from itertools import chain, cycle, islice
 import numpy as np
 
 from acclimate.adapt.appearance import CONDITIONS_SPREAD
-from acclimate.adapt.budget import Budget
+from acclimate.adapt.budget import Account
 from acclimate.adapt.drift import Drift
 from acclimate.adapt.gates import ServedBatch
 from acclimate.adapt.guard import Guard, Ruling, lumping
 from acclimate.adapt.messages import Blend, Lesson
-from acclimate.adapt.rounds import Parts, Rounds, slots
-from acclimate.adapt.scenes import Scene
+from acclimate.adapt.methods import REMEMBERED_SCENES
+from acclimate.adapt.rounds import Parts, Rounds
+from acclimate.adapt.scenes import Scene, frames_of
 from acclimate.graph.structure import Array
 
 _CHANGED = "the picture has changed"
@@ -53,6 +54,7 @@ class _Episode:
 
     conditions: Drift = field(default_factory=lambda: Drift(CONDITIONS_SPREAD, threshold=4.5))
     confidence: Drift = field(default_factory=_confidence_drift)  # since the last check
+    resumes: bool = False  # from a saved state, which may well suit it
     checks: int = 0
     is_shifted: bool = False
     checked_scenes: list[Scene] | None = None  # by the last check, unless they were varied
@@ -63,10 +65,10 @@ class _Episode:
 
 
 class AutoRounds(Rounds):
-    def __init__(self, parts: Parts, budget: Budget) -> None:
-        super().__init__(parts)
+    def __init__(self, parts: Parts, budget: Account) -> None:
+        super().__init__(parts, REMEMBERED_SCENES)
         self._budget = budget
-        self._episode = _Episode()
+        self._episode = _Episode(resumes=self.publisher.version > 0)
 
     @property
     def length(self) -> int:
@@ -89,7 +91,7 @@ class AutoRounds(Rounds):
             if self._serves_few_scenes:
                 self._decline(_CHANGED)
             self._episode, self._awaits_confirmation = _Episode(), False
-            self._sidecar.reset()
+            self._learner.reset()
             return
         unproven = not episode.checks or self._view_is_new(seen[-1])
         if episode.confidence.has_moved([np.array(s.confidence) for s in seen]) or unproven:
@@ -101,10 +103,10 @@ class AutoRounds(Rounds):
             and level >= (_RESERVE if episode.checks < _EAGER_CHECKS else 1)
         )
         if learns or (memory.looked_at >= episode.check_at and level > 0):
-            self._sidecar.wait_until_ready()
+            self._learner.wait_until_ready()
             with self._budget.spending():
                 self._check(learns=learns)
-        elif unproven and self.publisher.version:
+        elif unproven and self.publisher.version and (episode.checks or not episode.resumes):
             self._decline(f"{_CHANGED}, and the budget is spent")
 
     def _view_is_new(self, scene: Scene) -> bool:
@@ -119,9 +121,12 @@ class AutoRounds(Rounds):
     def _check(self, *, learns: bool) -> None:
         episode, memory, probes = self._episode, self._memory, self._probes()
         # What serves at an episode's start was learned in other conditions.
-        outdated = not episode.checks and self.publisher.version > 0
+        outdated = not (episode.checks or episode.resumes) and self.publisher.version > 0
+        resuming = episode.resumes and not episode.checks
         guard = self._guard(probes, served_counts=not outdated)
-        episode.is_shifted = guard.shift > (_SHIFT_ENDS_BELOW if episode.is_shifted else 1)
+        episode.is_shifted = guard.shift > (
+            _SHIFT_ENDS_BELOW if episode.is_shifted or resuming else 1
+        )
         if not episode.is_shifted:
             memory.scenes = list(probes)
             self._decline(f"there is no shift (level {guard.shift:.2f})")
@@ -129,7 +134,11 @@ class AutoRounds(Rounds):
             self._adapt(guard, probes, Ruling("roll back", _CHANGED), steps=learns)
         else:
             fault = guard.judge_served() if self._recipe.guarded else None
-            self._adapt(guard, probes, fault, steps=learns)
+            if resuming and not fault:
+                episode.absorbed = REMEMBERED_SCENES
+                self.publisher.carry_out(Ruling("hold", "the saved state still suits the picture"))
+            else:
+                self._adapt(guard, probes, fault, steps=learns)
         episode.checks += 1
         episode.checked_scenes = None if guard.is_varied else probes
         episode.confidence = _confidence_drift()
@@ -144,7 +153,7 @@ class AutoRounds(Rounds):
         """`fault` is why the served state must go."""
         episode, scenes = self._episode, self._memory.scenes
         if fault:
-            self._sidecar.reset()
+            self._learner.reset()
         lumped = lumping(np.array([scene.class_index for scene in scenes]), self._class_count)
         # A few classes may be all there is, or the shift's doing. No step is safe for both.
         steps = steps and guard.is_varied and lumped < _MOST_LUMPING_FOR_STEPS
@@ -160,9 +169,9 @@ class AutoRounds(Rounds):
             blend = Blend(
                 len(batch) / absorbed, trust(self._batch_norms, min(absorbed, variety), lumped)
             )
-            lessons.append(Lesson(slots(batch), blend))
+            lessons.append(Lesson(frames_of(batch), blend))
         *lessons, trial = lessons
-        if self._submit(self._sidecar.update(lessons, trial), guard, fault) == "publish":
+        if self._submit(self._learner.update(lessons, trial), guard, fault) == "publish":
             episode.absorbed = absorbed
 
     def _batches(self, probes: list[Scene]) -> list[list[Scene]]:

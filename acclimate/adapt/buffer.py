@@ -8,7 +8,7 @@ from acclimate.graph.structure import Array
 
 
 class Buffer(ABC):
-    """Keeps frames in the storage that it is given, which is the sidecar's shared memory."""
+    """Keeps frames in the storage that it is given."""
 
     def __init__(self, storage: Array, seed: int) -> None:
         self._storage = storage
@@ -17,6 +17,10 @@ class Buffer(ABC):
 
     def __len__(self) -> int:
         return len(self.classes)
+
+    @property
+    def frames(self) -> Array:
+        return self._storage[: len(self)]
 
     @property
     def ungated_room(self) -> int:

@@ -7,10 +7,8 @@ import psutil
 import torch
 
 from acclimate.adapt.learner import Learner
-from acclimate.adapt.methods import Recipe
+from acclimate.adapt.messages import Setup
 from acclimate.adapt.objective import Objective
-from acclimate.adapt.sidecar import SidecarSettings
-from acclimate.bundle.folder import Bundle
 from acclimate.errors import SidecarError
 from acclimate.graph.structure import Graph
 
@@ -19,9 +17,9 @@ _MEMORY_SHARE = 0.35
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def learner_for_this_machine(bundle: Bundle, recipe: Recipe, settings: SidecarSettings) -> Learner:
+def learner_for_this_machine(setup: Setup) -> Learner:
+    graph, settings = setup.graph, setup.settings
     torch.set_num_threads(settings.threads)
-    graph = bundle.graph("trainable")
     if settings.device == "cpu":
         memory = psutil.virtual_memory().total
         reduced = torch.bfloat16 if _bfloat16_pays(graph) else None
@@ -35,8 +33,8 @@ def learner_for_this_machine(bundle: Bundle, recipe: Recipe, settings: SidecarSe
         )
     objective = Objective(
         graph,
-        bundle.manifest.norms,
-        recipe,
+        setup.norms,
+        setup.recipe,
         settings.device,
         reduced=reduced if settings.mixed_precision else None,
         memory_cap=settings.memory_gb * 1e9 if settings.memory_gb else _MEMORY_SHARE * memory,

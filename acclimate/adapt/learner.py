@@ -1,14 +1,13 @@
-"""One stream's learning: frames in, the next norm state out."""
+"""Frames and a stream's progress in, its next norm state out."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.adapt.messages import Candidate, Lesson, Scores, Survey
+from acclimate.adapt.messages import Candidate, Lesson, Progress, Scores, Survey
 from acclimate.adapt.objective import Objective
 from acclimate.graph.capture import Captured
 from acclimate.graph.structure import Array
@@ -32,6 +31,7 @@ class _Averages(NamedTuple):
 
 class Learner:
     _averages: _Averages | None
+    _steps: int
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
@@ -41,11 +41,23 @@ class Learner:
         )
         # Each batch size is a recording of its own. Padding would skew BatchNorm's statistics.
         self._pads = on_gpu and not objective.statistics.source.numel()
-        self.reset()
+        self.resume(None)
 
-    def reset(self) -> None:
-        self.statistics = self._objective.statistics.source
+    def resume(self, progress: Progress | None) -> None:
+        """Turn to a stream, which has come this far from the source model."""
+        objective = self._objective
+        self.statistics = objective.statistics.source
         self._reset_parameters()
+        if progress is None:
+            return
+        self.theta.copy_(objective.parameters.vector(progress.tensors))
+        self.statistics = objective.statistics.vector(progress.tensors)
+        moments = {name: torch.tensor(value) for name, value in progress.optimizer.items()}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": {0: moments}})
+        self._steps = progress.steps
+        if progress.averages:
+            entropy, prediction = progress.averages
+            self._averages = _Averages(entropy, self.theta.new_tensor(prediction))
 
     def survey(self, frames: Array) -> Survey:
         logits, distance = self._objective.survey(self._upload(frames))
@@ -54,10 +66,8 @@ class Learner:
     def update(self, lessons: Sequence[Lesson], trial: Lesson | None = None) -> Candidate | None:
         """One step for each lesson, and then the answers for the trial's frames.
 
-        None, with nothing kept, if any of it isn't finite.
+        None if any of it isn't finite, and then it must resume before it is used again.
         """
-        optimizer_state = copy.deepcopy(self._optimizer.state_dict())
-        self._before = self.theta.clone(), self.statistics, optimizer_state, self._averages
         results, scores = [self._step(lesson) for lesson in lessons], None
         if trial:
             logits, self.statistics = self._objective.trial(
@@ -66,17 +76,22 @@ class Learner:
             results.append(logits.flatten())
             scores = _scores(logits)
         if not all(tensor.isfinite().all() for tensor in (*results, self.theta, self.statistics)):
-            self.undo()
             return None
+        return Candidate(self._progress(), scores)
+
+    def _progress(self) -> Progress:
+        def arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+            return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
+
         changed = self._objective.parameters.views(self.theta.cpu())
         changed |= self._objective.statistics.views(self.statistics.cpu())
-        return Candidate({name: tensor.numpy().copy() for name, tensor in changed.items()}, scores)
-
-    def undo(self) -> None:
-        """Take back the last update."""
-        theta, self.statistics, optimizer_state, self._averages = self._before
-        self.theta.copy_(theta)
-        self._optimizer.load_state_dict(optimizer_state)
+        averages = self._averages
+        return Progress(
+            arrays(changed),
+            arrays(self._optimizer.state[self.theta]),
+            self._steps,
+            (averages.entropy, averages.prediction.cpu().numpy()) if averages else None,
+        )
 
     def _step(self, lesson: Lesson) -> Tensor:
         """Returns the gradient."""
@@ -101,9 +116,8 @@ class Learner:
         if not recipe.settles:
             self._optimizer.step()
             return
-        # In the group, so that the optimizer's saved state covers it.
-        group["steps"] = group.get("steps", -1) + 1
-        pace = max((1 + group["steps"] / _SETTLING_STEPS) ** -0.5, _SETTLED_PACE)
+        pace = max((1 + self._steps / _SETTLING_STEPS) ** -0.5, _SETTLED_PACE)
+        self._steps += 1
         group["lr"] = pace * recipe.learning_rate
         start = self.theta.lerp_(self._objective.parameters.source, pace * _PULL_TO_SOURCE).clone()
         self._optimizer.step()
@@ -129,7 +143,7 @@ class Learner:
 
     def _reset_parameters(self) -> None:
         self.theta = self._objective.parameters.source.clone()
-        self._averages = None
+        self._averages, self._steps = None, 0
         recipe = self._objective.recipe
         self._optimizer: torch.optim.Optimizer = (
             torch.optim.Adam([self.theta], recipe.learning_rate)

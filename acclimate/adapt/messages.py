@@ -1,9 +1,28 @@
 """What the serving process asks of the learner, and what comes back. None of it needs torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from acclimate.graph.structure import Array
+from acclimate.adapt.methods import Recipe
+from acclimate.bundle.manifest import NormLayer
+from acclimate.graph.structure import Array, Graph
+
+
+@dataclass(frozen=True, kw_only=True)
+class SidecarSettings:
+    device: str
+    threads: int
+    mixed_precision: bool
+    memory_gb: float | None = None  # None for a share of the device's memory
+
+
+@dataclass(frozen=True)
+class Setup:
+    graph: Graph
+    norms: Sequence[NormLayer]
+    recipe: Recipe
+    settings: SidecarSettings
 
 
 class Scores(NamedTuple):
@@ -26,14 +45,35 @@ class Blend:
 
 @dataclass(frozen=True)
 class Lesson:
-    frames: Array  # between the processes, their slots in shared memory
+    frames: Array
     blend: Blend | None = None
 
 
 @dataclass(frozen=True)
+class Progress:
+    """All that a learner knows of one stream."""
+
+    tensors: Mapping[str, Array]  # at least those that adaptation can change
+    optimizer: Mapping[str, Array] = field(default_factory=dict)
+    steps: int = 0
+    averages: tuple[float, Array] | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    progress: Progress | None  # None for the source model
+    lessons: Sequence[Lesson]
+    trial: Lesson | None
+
+
+@dataclass(frozen=True)
 class Candidate:
-    tensors: dict[str, Array]  # those that adaptation can change
+    progress: Progress
     scores: Scores | None  # on the trial's frames
+
+    @property
+    def tensors(self) -> Mapping[str, Array]:
+        return self.progress.tensors
 
 
 @dataclass(frozen=True)
@@ -42,3 +82,7 @@ class Survey:
 
     scores: Scores
     statistics_distance: float | None  # from those it was trained with; None without BatchNorm
+
+
+# Frames to survey, an update, or only whether it is ready.
+Request = Array | Update | None

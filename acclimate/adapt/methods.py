@@ -59,13 +59,6 @@ class Recipe:
     # frames, in the place of the gate and the buffer, and a step takes `buffer_size` of them.
     budget: float | None = None
 
-    @property
-    def scene_slots(self) -> range:
-        """Where in shared memory the distinct scenes lie. A buffer comes before them."""
-        if self.budget is not None:
-            return range(REMEMBERED_SCENES)
-        return range(self.buffer_size, self.buffer_size + PROBE_SCENES)
-
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions:

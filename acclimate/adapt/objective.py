@@ -1,9 +1,10 @@
 """The model as a function of one flat parameter vector, and the direction in which to move it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain, repeat
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from acclimate.adapt.statistics import BatchStatistics
 from acclimate.adapt.steps import STEP_RULES, Evaluation
 from acclimate.bundle.manifest import LOGITS, NormLayer
 from acclimate.graph.program import Observer, Program
-from acclimate.graph.structure import Graph
+from acclimate.graph.structure import Array, Graph
 
 # Keeps small gradients out of FP16's subnormal range. A power of two, so it costs no precision.
 _LOSS_SCALE = 256.0
@@ -27,6 +28,10 @@ class Flat:
         self._shapes = {name: program.constants[name].shape for name in names}
         parts = [program.constants[name].flatten() for name in names]
         self.source = torch.cat(parts) if parts else torch.empty(0, device=program.device)
+
+    def vector(self, tensors: Mapping[str, Array]) -> Tensor:
+        parts = [tensors[name].ravel() for name in self._shapes]
+        return self.source.new_tensor(np.concatenate(parts) if parts else [])
 
     def views(self, vector: Tensor) -> dict[str, Tensor]:
         parts = vector.split([shape.numel() for shape in self._shapes.values()])

@@ -2,12 +2,11 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from acclimate.adapt.guard import Ruling, Verdict
-from acclimate.adapt.sidecar import Sidecar
+from acclimate.adapt.remote import RemoteLearner
 from acclimate.bundle.norm_state import NormState
 from acclimate.graph.structure import Array
 from acclimate.runtime.swap import SwappingEngine
@@ -24,25 +23,29 @@ class Decision:
     version: int
     """The one that serves from now on."""
     frame: int
-    """The last that the guard saw, counted from the classifier's first."""
+    """The last that the guard saw, counted among those that the camera has served."""
+    camera: str = ""
+    shift: float | None = None
+    """The last level that was measured. Over 1, the picture differs from the training data."""
 
 
 class Publisher:
     def __init__(
         self,
+        camera: str,
         source: NormState,
         engine: SwappingEngine,
-        sidecar: Sidecar,
+        learner: RemoteLearner,
         tell: Callable[[Decision], None],
-        counts: Counter[Verdict],
     ) -> None:
-        self._source, self._engine, self._sidecar = source, engine, sidecar
-        self._tell, self._counts = tell, counts
+        self._camera, self._source, self._engine = camera, source, engine
+        self._learner, self._tell = learner, tell
         self._lock = threading.Lock()
-        self._retired = False
-        self._newest_version = 0
+        self._newest_version = engine.version
         self._last_verdict: Verdict | None = None
-        self.frame = 0
+        self.retired = self.paused = False
+        self.frame = self.swaps = 0
+        self.shift: float | None = None
 
     @property
     def version(self) -> int:
@@ -51,8 +54,10 @@ class Publisher:
     def carry_out(self, ruling: Ruling, tensors: Mapping[str, Array] | None = None) -> Verdict:
         """`tensors` are the candidate's, if there was one. Returns what was really done."""
         with self._lock:
-            if self._retired:
+            if self.retired:
                 return "hold"
+            if self.paused:
+                ruling = Ruling("hold", "learning is paused")
             if ruling.verdict == "publish":
                 assert tensors is not None
                 state = NormState(self._newest_version + 1, {**self._source.tensors, **tensors})
@@ -61,32 +66,33 @@ class Publisher:
                 else:
                     ruling = NOT_FINITE
             if ruling.verdict in ("roll back", "reset"):
-                self._sidecar.reset()
-                self._serve_source()
+                self._learner.reset()
+                self._engine.swap(self._source)
             elif ruling.verdict == "hold" and tensors is not None:
-                self._sidecar.undo()
-            decision = Decision(*ruling, self.version, self.frame)
+                self._learner.undo()
+            self.swaps += ruling.verdict != "hold"
+            decision = Decision(*ruling, self.version, self.frame, self._camera, self.shift)
         self._record(decision)
         return decision.verdict
 
-    def retire(self) -> None:
-        """Serve the source model again. A candidate still on its way will be dropped."""
+    def pause(self, paused: bool) -> None:
+        """Once this returns, the state that serves stays."""
         with self._lock:
-            self._retired = True
-            self._serve_source()
+            self.paused = paused
 
-    def _serve_source(self) -> None:
-        if self._engine.version:
-            self._engine.swap(self._source)
+    def retire(self) -> None:
+        """A candidate that is still on its way will be dropped."""
+        with self._lock:
+            self.retired = True
 
     def _record(self, decision: Decision) -> None:
-        self._counts[decision.verdict] += 1
         # A quiet camera is checked every few seconds, for weeks.
         repeated = decision.verdict == self._last_verdict == "hold"
         self._last_verdict = decision.verdict
         _log.log(
             logging.DEBUG if repeated else logging.INFO,
-            "Frame %d: %s, as %s. Serving version %d",
+            "%s, frame %d: %s, as %s. Serving version %d",
+            decision.camera,
             decision.frame,
             decision.verdict,
             decision.reason,

@@ -11,9 +11,9 @@ from acclimate.adapt.guard import VARIED_SCENES, Guard, Ruling, Verdict
 from acclimate.adapt.messages import Candidate, Lesson, Scores
 from acclimate.adapt.methods import PROBE_SCENES, Recipe
 from acclimate.adapt.publisher import NOT_FINITE, Publisher
-from acclimate.adapt.scenes import RECENT_FRAMES, Scene, SceneMemory
+from acclimate.adapt.remote import RemoteLearner
+from acclimate.adapt.scenes import RECENT_FRAMES, Scene, SceneMemory, frames_of
 from acclimate.adapt.shift import shift_level
-from acclimate.adapt.sidecar import Sidecar
 from acclimate.bundle.manifest import Manifest
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.base import Engine
@@ -28,19 +28,19 @@ class Parts:
 
     manifest: Manifest
     recipe: Recipe
-    sidecar: Sidecar
+    learner: RemoteLearner
     publisher: Publisher
 
 
 class Rounds(ABC):
     """One stream's. Everything here runs on the adapter's thread."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._recipe, self._sidecar = parts.recipe, parts.sidecar
+    def __init__(self, parts: Parts, remembered_scenes: int) -> None:
+        self._recipe, self._learner = parts.recipe, parts.learner
         self.publisher = parts.publisher
         self._class_count = len(parts.manifest.class_names)
         self._batch_norms = sum(layer.kind == "batch" for layer in parts.manifest.norms)
-        self._memory = SceneMemory(parts.sidecar.frames, parts.recipe.scene_slots)
+        self._memory = SceneMemory(remembered_scenes)
         self._awaits_confirmation = False
 
     @property
@@ -63,11 +63,12 @@ class Rounds(ABC):
         return self._memory.within(_FRAMES_IN_VIEW) or recent[-1:]
 
     def _guard(self, probes: list[Scene], *, served_counts: bool = True) -> Guard:
-        survey = self._sidecar.survey(slots(probes))
-        version = self.publisher.version
+        survey = self._learner.survey(frames_of(probes))
+        version, conditions = self.publisher.version, [scene.conditions for scene in probes]
+        self.publisher.shift = shift = shift_level(survey, conditions, self._class_count)
         return Guard(
             self._class_count,
-            shift_level(survey, [scene.conditions for scene in probes], self._class_count),
+            shift,
             survey.scores,
             Scores(
                 np.array([s.class_index for s in probes]), np.array([s.confidence for s in probes])
@@ -106,9 +107,10 @@ class FixedRounds(Rounds):
     """As in the papers: a gate fills a buffer, and every round ends in an update."""
 
     def __init__(self, parts: Parts, odp_engine: Engine | None, seed: int) -> None:
-        super().__init__(parts)
+        super().__init__(parts, PROBE_SCENES)
         self._odp_engine = odp_engine
-        storage = parts.sidecar.frames[: parts.recipe.buffer_size]
+        size_hw = parts.manifest.preprocessing.size_hw
+        storage = np.empty((parts.recipe.buffer_size, *size_hw, 3), np.uint8)
         self._buffer = BUFFERS[parts.recipe.buffer](storage, seed)
 
     def look(self, batch: ServedBatch, version: int) -> Array:
@@ -123,11 +125,11 @@ class FixedRounds(Rounds):
     def conclude(self) -> None:
         # Batch statistics need two frames.
         has_enough = len(self._buffer) >= (2 if self._batch_norms else 1)
-        lessons = [Lesson(np.arange(len(self._buffer)))] if has_enough else []
+        lessons = [Lesson(self._buffer.frames)] if has_enough else []
         if self._recipe.guarded:
             self._guarded_update(lessons)
         elif lessons:
-            self._submit(self._sidecar.update(lessons), None)
+            self._submit(self._learner.update(lessons), None)
         if lessons:
             self._buffer.after_update()
 
@@ -144,8 +146,4 @@ class FixedRounds(Rounds):
         elif ruling := guard.judge_served():
             self.publisher.carry_out(ruling)
         elif lessons:
-            self._submit(self._sidecar.update(lessons, Lesson(slots(probes))), guard)
-
-
-def slots(scenes: list[Scene]) -> Array:
-    return np.array([scene.slot for scene in scenes])
+            self._submit(self._learner.update(lessons, Lesson(frames_of(probes))), guard)

@@ -15,10 +15,11 @@ RECENT_FRAMES = 128
 
 @dataclass(eq=False)
 class Scene:
-    slot: int  # in the sidecar's frames
+    number: int  # its first frame's, among those looked at
     first_look: Appearance  # so that a slow pan becomes a new scene in the end
     learned_from: bool = False
     # Of its newest frame:
+    frame: Array = field(init=False)
     conditions: Array = field(init=False)
     class_index: int = 0
     confidence: float = 0.0
@@ -29,12 +30,12 @@ class Scene:
 class SceneMemory:
     """A near-duplicate takes its twin's place, and a new scene that of the one longest unseen."""
 
-    def __init__(self, storage: Array, slots: range) -> None:
-        self._storage, self._slots = storage, slots
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
         self.scenes: list[Scene] = []  # the last was seen last
         self.looked_at = 0  # frames
         self.discovered = 0  # scenes
-        self._shown: deque[Scene] = deque(maxlen=RECENT_FRAMES)
+        self._shown: deque[int] = deque(maxlen=RECENT_FRAMES)  # by `Scene.number`
 
     @property
     def variety(self) -> float:
@@ -55,15 +56,13 @@ class SceneMemory:
                 continue
             twin = find_twin(look, [scene.first_look for scene in self.scenes])
             is_new[index] = twin is None
-            scene = Scene(self._free_slot(), look) if twin is None else self.scenes.pop(twin)
+            scene = Scene(self.looked_at, look) if twin is None else self.scenes.pop(twin)
             self.scenes.append(scene)
-            self._shown.append(scene)
-            self._storage[scene.slot] = frame
-            scene.conditions, scene.seen_at, scene.version = (
-                look.conditions,
-                self.looked_at,
-                version,
-            )
+            del self.scenes[: -self._capacity]
+            self._shown.append(scene.number)
+            # A view would keep its whole batch in memory.
+            scene.frame, scene.conditions = frame.copy(), look.conditions
+            scene.seen_at, scene.version = self.looked_at, version
             scene.class_index = int(batch.class_index[index])
             scene.confidence = float(batch.confidence[index])
         self.discovered += int(is_new.sum())
@@ -73,7 +72,6 @@ class SceneMemory:
         """The scenes among the last `frames` that were looked at."""
         return [scene for scene in self.scenes if scene.seen_at > self.looked_at - frames]
 
-    def _free_slot(self) -> int:
-        if len(self.scenes) == len(self._slots):
-            del self.scenes[0]
-        return min(set(self._slots) - {scene.slot for scene in self.scenes})
+
+def frames_of(scenes: list[Scene]) -> Array:
+    return np.stack([scene.frame for scene in scenes])

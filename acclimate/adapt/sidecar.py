@@ -1,40 +1,31 @@
-"""The serving process's handle on the learning process. `worker` is the other end."""
+"""Keeps one learning process running for all cameras, and replaces it when it fails."""
 
 import contextlib
+import logging
 import math
-import os
-import pickle
-import subprocess
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
-from multiprocessing.shared_memory import SharedMemory
-from pathlib import Path
-from typing import Any, Literal, cast, get_args
+import queue
+import threading
+from concurrent.futures import Future
+from typing import Any, get_args
 
-import numpy as np
-
-from acclimate.adapt.messages import Candidate, Lesson, Survey
+from acclimate.adapt.messages import Request, Setup, SidecarSettings
 from acclimate.adapt.methods import Recipe
+from acclimate.adapt.process import SidecarProcess
 from acclimate.bundle.folder import Bundle
-from acclimate.errors import InputError, SidecarError
-from acclimate.graph.structure import Array
+from acclimate.errors import InputError, SidecarError, first_line
+from acclimate.runtime.backoff import Backoff
 from acclimate.runtime.engines.base import Device
 from acclimate.runtime.prefetch import usable_cores
 
-# Not multiprocessing, which would run the user's script again. The path is the parent's own.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from acclimate.adapt.worker import main; main()"
+_LONGEST_BACKOFF_SECONDS = 60
+# For a process that is busy and never answers. It doubles each time that it runs out.
+_PATIENCE_SECONDS = 300
 
-# glibc's caches of small blocks pin the gaps between freed tensors, and add 40% to the peak.
-_ALLOCATOR_SETTINGS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class SidecarSettings:
-    device: Device
-    threads: int
-    mixed_precision: bool
-    memory_gb: float | None = None  # None for a share of the device's memory
+class SidecarLost(SidecarError):
+    """A request was lost with its process. Another process is on its way."""
 
 
 def sidecar_settings(
@@ -49,107 +40,111 @@ def sidecar_settings(
     # In the background it shares the cores with serving.
     threads = usable_cores() if lockstep else max(1, usable_cores() // 2)
     return SidecarSettings(
-        device=cast(Device, device),
+        device=device,
         threads=threads,
         mixed_precision=precision == "mixed",
         memory_gb=memory_gb,
     )
 
 
-@dataclass(frozen=True)
-class Setup:
-    bundle: Path
-    fingerprint: str
-    recipe: Recipe
-    memory: str
-    shape: tuple[int, ...]
-    settings: SidecarSettings
-
-
-# The slots to survey, an update's lessons and trial, or what to forget.
-Request = Array | tuple[Sequence[Lesson], Lesson | None] | Literal["reset", "undo"]
-
-# A forward and a backward pass, counted in forward passes.
-_PASSES_FOR_A_STEP = 3
-
-
 class Sidecar:
-    """Starts at once and loads PyTorch in the background. Frames reach it through `frames`."""
+    """It starts at once, and loads PyTorch in the background.
+
+    The process keeps nothing from one request to the next, so a new one goes on where it left off.
+    """
 
     def __init__(self, bundle: Bundle, recipe: Recipe, settings: SidecarSettings) -> None:
-        shape = (recipe.scene_slots.stop, *bundle.manifest.preprocessing.size_hw, 3)
-        self._memory = SharedMemory(create=True, size=math.prod(shape))
-        self.frames: Array = np.ndarray(shape, np.uint8, self._memory.buf)
-        # In a session of its own, Ctrl-C reaches only the parent, which then closes it.
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-            env=_ALLOCATOR_SETTINGS | os.environ,
+        self._bundle, self._recipe, self._settings = bundle, recipe, settings
+        self._requests: queue.SimpleQueue[tuple[Request, Future[Any]] | None] = queue.SimpleQueue()
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._process: SidecarProcess | None = None
+        self._patience, self._has_worked = _PATIENCE_SECONDS, False
+        self.failure: SidecarError | None = None  # why it is down, until the next one is ready
+        self.restarts = 0
+        self._thread = threading.Thread(
+            target=self._supervise, name="acclimate-sidecar", daemon=True
         )
-        self._send(
-            Setup(bundle.path, bundle.fingerprint, recipe, self._memory.name, shape, settings)
-        )
-        self._ready = False
-        self.passes = 0  # of one frame, so far
+        self._thread.start()
 
     @property
-    def pid(self) -> int:
-        return self._process.pid
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
-    def wait_until_ready(self) -> None:
-        self._ready = self._ready or self._receive()
-
-    def survey(self, slots: Array) -> Survey:
-        self.passes += len(slots)
-        return cast(Survey, self._ask(slots))
-
-    def update(self, lessons: Sequence[Lesson], trial: Lesson | None = None) -> Candidate | None:
-        """As `Learner.update`, with slots of `frames` in the place of frames."""
-        self.passes += _PASSES_FOR_A_STEP * sum(len(lesson.frames) for lesson in lessons)
-        self.passes += len(trial.frames) if trial else 0
-        return cast(Candidate | None, self._ask((lessons, trial)))
-
-    def reset(self) -> None:
-        self._send("reset")
-
-    def undo(self) -> None:
-        self._send("undo")
-
-    def stop(self) -> None:
-        """Abandon the update in progress, which wakes the thread that waits for it."""
-        self._process.kill()
-        self._process.wait()
+    def ask(self, request: Request) -> Any:
+        """Raises SidecarLost if asking again may help, and a plain SidecarError if not."""
+        reply: Future[Any] = Future()
+        with self._lock:
+            if self._stopped.is_set():
+                raise self.failure or SidecarError("the sidecar is closed")
+            self._requests.put((request, reply))
+        return reply.result()
 
     def close(self) -> None:
-        """Nothing may touch `frames` afterwards."""
-        self.stop()
-        with contextlib.suppress(BrokenPipeError), self._process:  # closes the pipes
-            self._memory.close()
-            self._memory.unlink()
+        """Abandons the request in progress, which wakes the thread that waits for it."""
+        with self._lock:
+            self._stopped.set()
+            self._requests.put(None)
+            if self._process:
+                self._process.kill()
+        self._thread.join()
 
-    def _ask(self, request: Request) -> Any:
-        self.wait_until_ready()
-        self._send(request)
-        return self._receive()
-
-    def _send(self, message: Setup | Request) -> None:
-        assert self._process.stdin
-        # If it has died, the next read says why.
-        with contextlib.suppress(BrokenPipeError):
-            pickle.dump(message, self._process.stdin)
-            self._process.stdin.flush()
-
-    def _receive(self) -> Any:
-        assert self._process.stdout
+    def _supervise(self) -> None:
+        backoff = Backoff(_LONGEST_BACKOFF_SECONDS)
         try:
-            reply = pickle.load(self._process.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            code = self._process.wait()
-            hint = ", perhaps for lack of memory: try a smaller buffer" if code == -9 else ""
-            how = f"was killed by signal {-code}{hint}" if code < 0 else f"ended with status {code}"
-            raise SidecarError(f"the sidecar {how}") from None
-        if isinstance(reply, SidecarError):
-            raise reply
-        return reply
+            while not self._stopped.is_set():
+                try:
+                    self._live()
+                except SidecarLost as error:
+                    self.failure = error
+                    self._refuse_waiting()
+                    if not self._stopped.is_set():
+                        seconds = backoff.after_failure()
+                        _log.warning("Learning restarts in %g s, as %s", seconds, error)
+                        self.restarts += 1
+                        self._stopped.wait(seconds)
+        except Exception as error:
+            self.failure = SidecarError(first_line(error))
+        with self._lock:
+            self._stopped.set()
+        self._refuse_waiting()
+
+    def _live(self) -> None:
+        """Returns once it is closed."""
+        try:
+            with self._lock:
+                if self._stopped.is_set():
+                    return
+                self._process = process = SidecarProcess()
+        except OSError as error:
+            raise SidecarLost(f"the sidecar can't start: {first_line(error)}") from error
+        reply: Future[Any] = Future()
+        try:
+            # The graph and not its path, as the bundle's folder may have changed since.
+            graph, norms = self._bundle.graph("trainable"), self._bundle.manifest.norms
+            process.exchange(Setup(graph, norms, self._recipe, self._settings), self._patience)
+            del graph
+            self._has_worked, self.failure = True, None
+            while waiting := self._next_request(process):
+                request, reply = waiting
+                reply.set_result(process.exchange(request, self._patience))
+        except SidecarError as error:
+            if process.failed_by_itself and not self._has_worked:
+                raise  # its settings are at fault, and the next would fail alike
+            self._patience *= 2 if process.timed_out else 1
+            self.failure = SidecarLost(error)
+            raise self.failure from None
+        finally:
+            if not reply.done():
+                reply.set_exception(self.failure or SidecarError("the sidecar is closed"))
+            process.close()
+
+    def _next_request(self, process: SidecarProcess) -> tuple[Request, Future[Any]] | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._requests.get(timeout=1)
+            process.check_alive()
+
+    def _refuse_waiting(self) -> None:
+        while not self._requests.empty():
+            if waiting := self._requests.get():
+                waiting[1].set_exception(self.failure or SidecarError("the sidecar is closed"))

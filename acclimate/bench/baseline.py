@@ -21,28 +21,20 @@ from acclimate.adapt.publisher import Decision
 from acclimate.adapt.steps import Evaluation, flatem
 from acclimate.bundle.folder import Bundle
 from acclimate.bundle.manifest import Manifest
-from acclimate.errors import EngineError, InputError, ModelError
-from acclimate.export.exporter import module_logits
-from acclimate.export.loading import load_model
+from acclimate.errors import InputError, ModelError
+from acclimate.export.exporter import source_module
 from acclimate.graph.structure import Array
 from acclimate.runtime.results import Prediction
-from acclimate.runtime.self_check import check_outputs
 
 
-def source_module(bundle: Bundle) -> nn.Module:
-    """A bundle holds no Python model, so the published one is loaded, and shown to be the same."""
-    manifest, reference = bundle.manifest, bundle.reference
+def published_module(bundle: Bundle) -> nn.Module:
     try:
-        module = load_model(manifest.model).module.eval()
-        with torch.no_grad():
-            logits = module_logits(module, reference.frames, manifest.preprocessing)
-        check_outputs("its logits", logits, reference.logits)
-    except (ModelError, EngineError) as error:
+        return source_module(bundle)
+    except ModelError as error:
         raise InputError(
             "the baseline needs a published timm or torchvision model with all its classes: "
             f"{error}"
         ) from error
-    return module
 
 
 class EagerMotta:

@@ -46,10 +46,10 @@ def measure(
     predict: clocks.Predict
     with _PeakMemory() as memory, contextlib.ExitStack() as stack:
         if recipe and name == BASELINE:
-            from acclimate.bench.baseline import EagerMotta, source_module
+            from acclimate.bench.baseline import EagerMotta, published_module
 
             method = EagerMotta(
-                source_module(bundle), bundle.manifest, recipe, engine.device, cell.seed
+                published_module(bundle), bundle.manifest, recipe, engine.device, cell.seed
             )
             predict, batch_size = method.predict_prepared, recipe.update_every
             gated, decisions = method.gated, method.decisions

@@ -21,7 +21,7 @@ from acclimate.runtime.pictures import read_still
 from acclimate.runtime.prefetch import usable_cores
 
 # Part of every key. Raise it when a corruption's output changes.
-_REVISION = 1
+REVISION = 1
 _IMAGENET_C_QUALITY = 85
 _SHAKE_PIXELS, _SENSOR_NOISE = 2, 2.0
 
@@ -61,7 +61,7 @@ def _render(shot: Shot, preprocessing: Preprocessing, folder: Path) -> StreamFra
     if not (shot.corruption or shot.take):
         return original
     geometry = msgspec.structs.astuple(preprocessing)[:4]
-    settings = repr((_REVISION, geometry, shot.corruption, shot.severity, shot.take, shot.cropped))
+    settings = repr((REVISION, geometry, shot.corruption, shot.severity, shot.take, shot.cropped))
     try:
         # The content is the key and the seed, so a photo gets the same noise wherever it lies.
         key = hashlib.sha256(Path(original.file).read_bytes() + settings.encode()).hexdigest()

@@ -23,6 +23,9 @@ class NormState:
             value.flags.writeable = False
         object.__setattr__(self, "tensors", MappingProxyType(tensors))
 
+    def __reduce__(self) -> tuple[type, tuple[int, dict[str, Array]]]:
+        return NormState, (self.version, dict(self.tensors))
+
     def perturbed(self, seed: int, spread: float = 0.05) -> "NormState":
         """A different but plausible state, for proving that a swap reaches every weight."""
         random = np.random.default_rng(seed)

@@ -21,8 +21,7 @@ from acclimate.errors import CalibrationError, InputError, first_line
 from acclimate.export.exporter import odp_reference, write_networks
 from acclimate.export.networks import networks_of
 from acclimate.files import replacing_folder, write_durably
-from acclimate.runtime.engines.choice import PRECISIONS
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
+from acclimate.runtime.engines.choice import PRECISIONS, check_choice
 
 _log = logging.getLogger(__name__)
 
@@ -48,8 +47,7 @@ def calibrate(
 
     What this call can't measure, such as a temperature without labels, is kept from the last.
     """
-    if precision not in (None, *PRECISIONS):
-        raise InputError(f"unknown precision '{precision}'; choose from {', '.join(PRECISIONS)}")
+    check_choice("precision", precision, PRECISIONS)
     path = bundle.path if isinstance(bundle, Bundle) else Path(bundle).absolute()
     if not path.exists():
         raise InputError(
@@ -62,8 +60,7 @@ def calibrate(
     _log.info(
         "Calibrating on %d %slabelled samples", len(drawn.frames), "un" * (drawn.labels is None)
     )
-    with OnnxRuntimeEngine(original.graph("classifier")) as engine:
-        logits = run_all(engine, drawn.frames, LOGITS)
+    logits = run_all(original.graph("classifier"), drawn.frames, LOGITS)
     if not np.isfinite(logits).all():
         raise CalibrationError("the model's logits are not finite on some of the samples")
     agreements = [check_fp16(original, drawn.frames)] if precision == "fp16" else []

@@ -15,8 +15,7 @@ from acclimate.calibration.samples import MOST_STRAYS, run_all
 from acclimate.export.networks import networks_of
 from acclimate.export.serving_graphs import odp_graph
 from acclimate.graph.structure import Array, Graph
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-from acclimate.runtime.scoring import familiarity
+from acclimate.runtime.scoring import familiarity, tempered_confidence
 
 _PASSING_SHARE = 0.9
 _PRUNE_RATIOS = (0.1, 0.3, 0.5)
@@ -63,15 +62,14 @@ class GateChoice:
 
 def choose_gates(bundle: Bundle, frames: Array, logits: Array, strays: Array | None) -> GateChoice:
     """Without strays, an earlier calibration's choice of scores stands, or else the paper's."""
-    stray_logits = None
-    if strays is not None:
-        with OnnxRuntimeEngine(bundle.graph("classifier")) as engine:
-            stray_logits = run_all(engine, strays, LOGITS)
+    stray_logits = None if strays is None else run_all(bundle.graph("classifier"), strays, LOGITS)
+
+    def scores(logits: Array, kind: StrayScore) -> Array:
+        return familiarity(logits, tempered_confidence(logits, 1), kind)
+
     free: dict[StrayScore, Score] = {
         kind: Score(
-            kind,
-            familiarity(logits, kind),
-            None if stray_logits is None else familiarity(stray_logits, kind),
+            kind, scores(logits, kind), None if stray_logits is None else scores(stray_logits, kind)
         )
         for kind in get_args(StrayScore)
     }
@@ -103,9 +101,9 @@ def choose_gates(bundle: Bundle, frames: Array, logits: Array, strays: Array | N
 def _odp_score(bundle: Bundle, ratio: float, frames: Array, strays: Array | None) -> Score:
     name = f"ODP, {ratio:.0%} pruned"
     _log.info("Scoring %s", name)
-    with OnnxRuntimeEngine(_odp_at(bundle, ratio)) as engine:
-        on_strays = None if strays is None else run_all(engine, strays, ODP_DEGREES)
-        return Score(name, run_all(engine, frames, ODP_DEGREES), on_strays, low_is_wanted=True)
+    graph = _odp_at(bundle, ratio)
+    on_strays = None if strays is None else run_all(graph, strays, ODP_DEGREES)
+    return Score(name, run_all(graph, frames, ODP_DEGREES), on_strays, low_is_wanted=True)
 
 
 def _odp_at(bundle: Bundle, ratio: float) -> Graph:

@@ -21,7 +21,6 @@ from acclimate.graph.program import Program
 from acclimate.graph.quantization import Form, Int8Graph, Ranges, quantizable_layers, ranged_values
 from acclimate.graph.structure import Array, Graph
 from acclimate.runtime.engines.choice import serving_graph
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.self_check import ODP_FLOOR, relative_difference
 
 # In points of accuracy.
@@ -92,9 +91,8 @@ class Yardstick:
         )
 
     def _logits(self, graph: Graph) -> tuple[Array, float]:
-        with OnnxRuntimeEngine(graph) as engine:
-            began = time.perf_counter()
-            logits = run_all(engine, self._frames, LOGITS)
+        began = time.perf_counter()
+        logits = run_all(graph, self._frames, LOGITS)
         return logits - logits.mean(1, keepdims=True), time.perf_counter() - began
 
 
@@ -114,12 +112,13 @@ def calibrate_int8(bundle: Bundle, frames: Array) -> tuple[Int8, list[Agreement]
     _log.info("Taking activation ranges from %d samples", len(fitted))
     ranges = _ranges(classifier, [LOGITS], fitted) | _ranges(odp, [PRUNED_FEATURES], fitted)
     yardstick, forms, agreements = Yardstick(bundle, held_out), {}, []
+    degrees = run_all(odp, held_out[:16], ODP_DEGREES)
     for form in get_args(Form):
         layers, agreement = _most_layers(classifier, ranges, form, yardstick, fitted)
         if not agreement.fault:
             layers |= _pruned_twins(odp, layers)
             odp_graph = Int8Graph(odp, ranges, layers, form).graph
-            change = np.median(np.abs(np.subtract(*_degrees([odp, odp_graph], held_out[:16]))))
+            change = np.median(np.abs(run_all(odp_graph, held_out[:16], ODP_DEGREES) - degrees))
             agreement = replace(agreement, odp_change=float(change))
         if not agreement.fault:
             tolerance = _tolerance(bundle, Int8Graph(classifier, ranges, layers, form), odp_graph)
@@ -188,8 +187,7 @@ def _most_sensitive_first(
     frames = np.concatenate([frames, shifted(frames, ["gaussian_noise", "fog"], 2)])
 
     def logits(quantized: list[str]) -> Array:
-        with OnnxRuntimeEngine(Int8Graph(graph, ranges, quantized, form).graph) as engine:
-            return run_all(engine, frames, LOGITS)
+        return run_all(Int8Graph(graph, ranges, quantized, form).graph, frames, LOGITS)
 
     exact = logits([])
     return sorted(layers, key=lambda layer: -np.square(logits([layer]) - exact).sum())
@@ -205,23 +203,16 @@ def _pruned_twins(odp: Graph, layers: Collection[str]) -> set[str]:
     }
 
 
-def _degrees(graphs: list[Graph], frames: Array) -> list[Array]:
-    results = []
-    for graph in graphs:
-        with OnnxRuntimeEngine(graph) as engine:
-            results.append(run_all(engine, frames, ODP_DEGREES))
-    return results
-
-
 def _tolerance(bundle: Bundle, classifier: Int8Graph, odp: Graph) -> float:
     """For the self-check on the machine that serves: a little more than what it shows here."""
     reference = bundle.reference
-    with OnnxRuntimeEngine(classifier.graph) as engine:
-        as_built = run_all(engine, reference.frames, LOGITS)
-        engine.refresh(classifier.engine_weights(bundle.engine_weights(reference.perturbed_state)))
-        refreshed = run_all(engine, reference.frames, LOGITS)
+    perturbed = classifier.engine_weights(bundle.engine_weights(reference.perturbed_state))
+    checks = (
+        (classifier.graph, LOGITS, reference.logits, 1e-6),
+        (classifier.graph.with_constants(perturbed), LOGITS, reference.perturbed_logits, 1e-6),
+        (odp, ODP_DEGREES, reference.odp_degrees, ODP_FLOOR),
+    )
     return 0.02 + 1.5 * max(
-        relative_difference(as_built, reference.logits),
-        relative_difference(refreshed, reference.perturbed_logits),
-        relative_difference(_degrees([odp], reference.frames)[0], reference.odp_degrees, ODP_FLOOR),
+        relative_difference(run_all(graph, reference.frames, output), expected, floor)
+        for graph, output, expected, floor in checks
     )

@@ -13,8 +13,8 @@ from acclimate.bench.corruptions import corrupt
 from acclimate.bench.datasets import Dataset, has_class_folders
 from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError
-from acclimate.graph.structure import Array
-from acclimate.runtime.engines.base import Engine
+from acclimate.graph.structure import Array, Graph
+from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.sources import Source
 
 FEWEST_SAMPLES, MOST_SAMPLES = 64, 384
@@ -55,9 +55,10 @@ def shifted(frames: Array, corruptions: list[str], severity: int) -> Array:
     return np.stack([corrupt(frame, name, severity, random) for frame, name in pairs])
 
 
-def run_all(engine: Engine, frames: Array, output: str) -> Array:
-    batches = (frames[start : start + _BATCH_SIZE] for start in range(0, len(frames), _BATCH_SIZE))
-    return np.concatenate([engine.run(batch, [output])[0] for batch in batches])
+def run_all(graph: Graph, frames: Array, output: str) -> Array:
+    batches = np.split(frames, range(_BATCH_SIZE, len(frames), _BATCH_SIZE))
+    with OnnxRuntimeEngine(graph) as engine:
+        return np.concatenate([engine.run(batch, [output])[0] for batch in batches])
 
 
 def _draw(source: Source, manifest: Manifest, fewest: int, most: int) -> tuple[Array, list[str]]:
@@ -69,7 +70,7 @@ def _draw(source: Source, manifest: Manifest, fewest: int, most: int) -> tuple[A
         slot = readable if readable < most else int(random.integers(readable + 1))
         try:
             if slot < most:
-                kept[slot : slot + 1] = [(pending.load(), pending.place.file)]
+                kept[slot : slot + 1] = [(pending.load(), str(pending.place.file))]
             readable += 1
         except InputError as error:
             problems += 1

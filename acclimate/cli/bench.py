@@ -3,6 +3,7 @@
 import itertools
 import shlex
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,8 @@ from acclimate.errors import InputError, first_line
 
 if TYPE_CHECKING:
     from acclimate.bench.results import Table
+    from acclimate.bench.rig import Rig, RigSettings
+    from acclimate.bundle.folder import Bundle
 
 _DEFAULT_METHODS = ("none", "auto", "bn-stats", "sparse-cl", "motta")
 _DEFAULT_FRAMES, _DEFAULT_SEEDS, _DEFAULT_STRAY_RATIO = 320, 3, 0.25
@@ -74,6 +77,7 @@ def bench(
     deadline_ms: Annotated[
         float | None, Option(help="Under a camera's clock; 100, or a frame's time if longer.")
     ] = None,
+    ray: shared.Ray = None,
     engine: shared.Engine = None,
     precision: Annotated[
         list[str] | None, shared.hardware("fp32, fp16 or int8; repeat it to compare them.")
@@ -84,11 +88,10 @@ def bench(
     from acclimate.bench.presets import load_preset
     from acclimate.bench.report import advice, write_report
     from acclimate.bench.results import tabulate
+    from acclimate.bench.rig import RigSettings
     from acclimate.bench.scenarios import Scenario
     from acclimate.bench.sweep import Sweep, run_sweep
-    from acclimate.doctor import environment
     from acclimate.models import open_model
-    from acclimate.runtime.engines.choice import choose_engine
 
     paper = load_preset(preset, frames or None) if preset else None
     if paper and any((shift, severity, order, scenes, stray_ratio, stray_kind, cycles)):
@@ -123,11 +126,9 @@ def bench(
         ]
     )
     size = paper.batch_size if paper and batch_size is None else batch_size
-    choices = [
-        choose_engine(engine, each or None, size) for each in dict.fromkeys(precision or [""])
-    ]
+    precisions = tuple(dict.fromkeys(precision or ()))
+    rig_settings = RigSettings(engine, precisions or (None,), size)
     bundle = open_model(model)
-    choice, *others = (each.for_bundle(bundle) for each in choices)
     usual = [
         name for name in _DEFAULT_METHODS if name != "bn-stats" or bundle.manifest.has_norm("batch")
     ]
@@ -137,17 +138,18 @@ def bench(
         clocks=tuple(dict.fromkeys(clock or ["lockstep"])),
         seeds=(1 if paper else _DEFAULT_SEEDS) if seeds is None else seeds,
         deadline_ms=deadline_ms,
-        precisions=tuple(each.precision for each in (choice, *others)) if others else (),
+        precisions=precisions if len(precisions) > 1 else (),
         guarded=not (no_guard or paper),
     )
-    served = "; ".join(map(str, (choice, *others)))
-    console.print(f"Serving with {served}")
     try:
-        outcome = run_sweep(sweep, bundle, choice, data, strays, output, progress_display)
+        with _open_rig(ray, bundle, rig_settings) as rig:
+            hardware = rig.hardware
+            console.print(f"Serving with {hardware.served}")
+            outcome = run_sweep(sweep, bundle, rig, data, strays, output, progress_display)
         tables = tabulate(outcome.measurements, paper.errors if paper else {})
         settings = {
             "model": bundle.manifest.model,
-            "engine": f"{served}, in batches of {choice.batch_size}",
+            "engine": f"{hardware.served}, in batches of {hardware.engines[0].batch_size}",
             "classes scored": str(outcome.class_count),
             "seeds": str(sweep.seeds),
             "guard": "on" if sweep.guarded else "lifted from the published methods",
@@ -155,7 +157,7 @@ def bench(
             "command": shlex.join(["acclimate", *sys.argv[1:]]),
             **({"preset": paper.description} if paper else {}),
         }
-        write_report(output, tables, outcome.measurements, settings, environment())
+        write_report(output, tables, outcome.measurements, settings, hardware.environment)
     except OSError as error:
         raise InputError(f"{error.filename or output}: {first_line(error)}") from error
     for table in tables:
@@ -166,6 +168,18 @@ def bench(
         f"The report is {output / 'report.html'}",
         sep="",
     )
+
+
+def _open_rig(
+    ray: str | None, bundle: "Bundle", settings: "RigSettings"
+) -> "AbstractContextManager[Rig]":
+    if ray:
+        from acclimate.cluster.rig import cluster_rig
+
+        return cluster_rig(ray, bundle, settings)
+    from acclimate.bench.rig import LocalRig
+
+    return nullcontext(LocalRig(bundle, settings))
 
 
 def _print_table(table: "Table") -> None:

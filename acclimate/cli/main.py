@@ -9,6 +9,7 @@ import typer
 from acclimate.cli.bench import bench
 from acclimate.cli.calibrate import calibrate
 from acclimate.cli.console import ConsoleLog, console
+from acclimate.cli.demo import demo
 from acclimate.cli.doctor import doctor
 from acclimate.cli.export import export
 from acclimate.cli.run import run
@@ -20,7 +21,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (run, export, calibrate, bench, doctor):
+for command in (demo, run, export, calibrate, bench, doctor):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
 """acclimate run"""
 
 import sys
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +13,11 @@ from acclimate.cli.console import console, progress_display
 from acclimate.errors import InputError
 
 if TYPE_CHECKING:
+    from acclimate.classifier import Classifier
+    from acclimate.cluster.collector import Cluster
     from acclimate.runtime.results import Summary
+    from acclimate.runtime.streams import Stream
+    from acclimate.serving.status import Watched
 
 
 def _tuning(*names: str, help: str) -> Any:
@@ -21,10 +26,20 @@ def _tuning(*names: str, help: str) -> Any:
 
 def run(
     model: Annotated[str, Argument(help="A bundle, or a timm or torchvision name.")],
-    sources: Annotated[list[str], Argument(help="Pictures, video files or folders.")],
+    sources: Annotated[
+        list[str] | None,
+        Argument(help="Pictures, videos, folders, camera indices, URLs or GStreamer pipelines."),
+    ] = None,
+    cameras: Annotated[Path | None, Option(help="A file with more sources, one a line.")] = None,
     method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = "auto",
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write here, not to standard output.")
+    ] = None,
+    state: Annotated[
+        Path | None, Option(help="A folder in which each camera's state is saved and found again.")
+    ] = None,
+    view: Annotated[
+        str | None, Option(help="Serve the live view, /metrics and /health at PORT or HOST:PORT.")
     ] = None,
     lockstep: Annotated[
         bool, Option("--lockstep", help="Wait for each update, for reproducible results.")
@@ -34,6 +49,7 @@ def run(
         float | None,
         Option(help="Mark unknown frames, at this share of known ones. Needs a calibrated bundle."),
     ] = None,
+    ray: shared.Ray = None,
     engine: shared.Engine = None,
     precision: shared.Precision = None,
     batch_size: shared.BatchSize = None,
@@ -66,9 +82,9 @@ def run(
     ] = None,
 ) -> None:
     """Classify frames while adapting to them, and write one JSON line for each."""
-    from acclimate.classifier import Classifier
+    from acclimate.runtime.addresses import read_camera_list
     from acclimate.runtime.sinks import JsonLinesSink
-    from acclimate.runtime.sources import Source, is_media
+    from acclimate.runtime.streams import streams
 
     options = MethodOptions(
         budget=budget,
@@ -82,55 +98,95 @@ def run(
         buffer_size=buffer_size,
         update_every=update_every,
     )
-    opened = [Source(source) for source in sources]
-    if output and (
-        is_media(output.name) or (output.exists() and any(map(output.samefile, sources)))
-    ):
-        raise InputError(f"the output is JSON lines, and {output} names a picture or a video")
-    counts = [source.frame_count() or 0 for source in opened]
+    settings: dict[str, Any] = {
+        "method": method,
+        "options": options,
+        "state": state,
+        "lockstep": lockstep,
+        "seed": seed,
+        "false_alarm_rate": false_alarm_rate,
+        "engine": engine,
+        "precision": precision,
+        "batch_size": batch_size,
+        "sidecar_device": sidecar_device,
+        "sidecar_precision": sidecar_precision,
+        "sidecar_memory_gb": sidecar_memory,
+    }
+    grouped = streams([*(sources or ()), *(read_camera_list(cameras) if cameras else ())])
+    if not grouped:
+        raise InputError("there is no source: name one, or a file of them with --cameras")
+    if output:
+        _check_output(output, grouped, cameras)
+    endless = any(stream.is_live for stream in grouped)
+    counts = [] if ray else [stream.frame_count() or 0 for stream in grouped]
     # A bar and results can't share one terminal.
     live = output is not None or not sys.stdout.isatty()
+    first_error = None
     with (
-        JsonLinesSink(output) as sink,
-        Classifier(
-            model,
-            method=method,
-            options=options,
-            lockstep=lockstep,
-            seed=seed,
-            false_alarm_rate=false_alarm_rate,
-            engine=engine,
-            precision=precision,
-            batch_size=batch_size,
-            sidecar_device=sidecar_device,
-            sidecar_precision=sidecar_precision,
-            sidecar_memory_gb=sidecar_memory,
-        ) as classifier,
-        progress_display(sum(counts) if all(counts) else None, "frames", live=live) as advance,
+        JsonLinesSink(output, endless=endless) as sink,
+        _open_runner(model, ray, settings) as runner,
+        _open_view(runner, view),
+        progress_display(
+            sum(counts) if all(counts or [0]) else None, "frames", live=live
+        ) as advance,
     ):
-        console.print(f"Serving with {classifier.engine}")
-        first_error = None
-        for result in classifier.run(*opened):
-            sink.write(result)
-            if result.prediction:
-                advance(f"version {result.prediction.version}", 1)
-            else:
-                first_error = first_error or f"{result.file}: {result.error}"
-                advance("unreadable", 1)
-        summary = classifier.summary()
+        console.print(f"Serving with {runner.status().engine}")
+        with (
+            closing(runner.run(*grouped)) as results,
+            shared.until_stopped() if endless else nullcontext(),
+        ):
+            for result in results:
+                sink.write(result)
+                if result.prediction:
+                    advance(f"version {result.prediction.version}", 1)
+                else:
+                    first_error = first_error or f"{result.file or result.source}: {result.error}"
+                    advance("unreadable", 1)
+        summary = runner.summary()
         if not summary.frames:
             sink.discard()
-            raise InputError(f"no frame could be read. {first_error or 'The video is empty'}")
+            raise InputError(f"no frame could be read. {first_error or 'None came'}")
     console.print(_describe(summary))
     if first_error:
         console.print(f"{summary.unreadable} unreadable, the first {first_error}", style="yellow")
+
+
+def _check_output(output: Path, grouped: "list[Stream]", cameras: Path | None) -> None:
+    from acclimate.runtime.sources import is_media
+
+    inputs = [Path(a.target) for stream in grouped for a in stream.addresses if a.kind == "path"]
+    if is_media(output.name) or (
+        output.exists() and any(i and i.exists() and output.samefile(i) for i in (*inputs, cameras))
+    ):
+        raise InputError(f"the output is JSON lines, and {output} names a picture or another input")
+
+
+def _open_runner(model: str, ray: str | None, settings: dict[str, Any]) -> "Classifier | Cluster":
+    if ray:
+        from acclimate.cluster.collector import Cluster
+
+        return Cluster(model, ray, **settings)
+    from acclimate.classifier import Classifier
+
+    return Classifier(model, **settings)
+
+
+def _open_view(runner: "Watched", address: str | None) -> AbstractContextManager[object]:
+    if address is None:
+        return nullcontext()
+    from acclimate.view.live import LiveView
+
+    view = LiveView(runner, address)
+    console.print(f"The live view is at {view.url}")
+    return view
 
 
 def _describe(summary: "Summary") -> str:
     return (
         f"{summary.frames} frames in {summary.seconds:.1f} s: "
         f"{summary.frames_per_second:.1f} frames/s, "
-        f"latency p50 {summary.latency_p50_ms:.1f} ms, p99 {summary.latency_p99_ms:.1f} ms\n"
+        f"latency p50 {summary.latency_p50_ms:.1f} ms, p99 {summary.latency_p99_ms:.1f} ms"
+        f"{f', {summary.dropped} dropped' if summary.dropped else ''}\n"
         f"{summary.admitted} frames admitted; the guard published {summary.updates} updates, "
         f"held {summary.holds} times and rolled back {summary.rollbacks} times"
     )

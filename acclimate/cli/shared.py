@@ -1,5 +1,6 @@
-"""Options that several commands take."""
+"""What several commands share."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Option
@@ -16,4 +17,12 @@ Engine = Annotated[
 Precision = Annotated[
     str | None, hardware("fp32, fp16 or int8. If unset, a calibrated int8, or else fp16 on a GPU.")
 ]
+Ray = Annotated[
+    str | None, hardware("Spread the work over the Ray cluster at this address, or local.")
+]
 BatchSize = Annotated[int | None, hardware("Frames served at once; 8, or 128 on a GPU, if unset.")]
+
+
+def until_stopped() -> suppress:
+    """For work without an end of its own, Ctrl-C and SIGTERM are the usual way out."""
+    return suppress(KeyboardInterrupt, SystemExit)

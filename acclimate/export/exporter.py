@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,8 +45,7 @@ def export_bundle(
     A module that is not from timm needs its `preprocessing`.
     """
     output = Path(output)
-    if not is_replaceable(output):
-        raise InputError(f"{output} exists and holds more than a bundle, so it is left alone")
+    check_replaceable(output)
     if not 0 < prune_ratio < 1:
         raise InputError(f"the prune ratio must lie between 0 and 1, not {prune_ratio}")
     if isinstance(class_names, str | os.PathLike):
@@ -68,7 +68,6 @@ def export_bundle(
         if class_names is not None and len(class_names) != class_count:
             raise InputError(f"got {len(class_names)} class names for {class_count} classes")
         networks = derive_networks(module, preprocessing, prune_ratio)
-        reference = _reference(module, networks, frames, preprocessing)
     manifest = Manifest(
         model=model if isinstance(model, str) else type(model).__name__,
         preprocessing=preprocessing,
@@ -78,13 +77,54 @@ def export_bundle(
         folds=tuple(networks.folds),
         prune_ratio=prune_ratio,
     )
+    publish(
+        output, manifest, networks, frames, partial(module_logits, module, frames, preprocessing)
+    )
+    return Bundle(output)
+
+
+def check_replaceable(output: Path) -> None:
+    if not is_replaceable(output):
+        raise InputError(f"{output} exists and holds more than a bundle, so it is left alone")
+
+
+@torch.no_grad()
+def publish(
+    output: Path,
+    manifest: Manifest,
+    networks: Networks,
+    frames: Array,
+    logits_with: Callable[[Mapping[str, Array]], Array],
+) -> None:
+    """`logits_with` gives the model's own answers for the frames, with some tensors replaced."""
+    names = tensor_names(networks.norms)
+    perturbed = NormState(0, {n: networks.trainable.constants[n] for n in names}).perturbed(seed=0)
+    reference = Reference(
+        frames=frames,
+        logits=logits_with({}),
+        odp_degrees=odp_reference(networks, frames),
+        perturbed_state=perturbed,
+        perturbed_logits=logits_with(perturbed.tensors),
+    )
     try:
         with replacing_folder(output) as staging:
             write_networks(staging, manifest, networks, reference)
             _verify(Bundle(staging))
     except OSError as error:
         raise InputError(f"can't write {output}: {first_line(error)}") from error
-    return Bundle(output)
+
+
+@torch.no_grad()
+def source_module(bundle: Bundle, checkpoint: str | os.PathLike[str] | None = None) -> nn.Module:
+    """A bundle holds no Python model, so one is loaded by name, and shown to be the same."""
+    manifest, reference = bundle.manifest, bundle.reference
+    module = load_model(manifest.model, checkpoint).module.eval()
+    logits = module_logits(module, reference.frames, manifest.preprocessing)
+    try:
+        check_outputs("its logits", logits, reference.logits)
+    except EngineError as error:
+        raise ModelError(f"{manifest.model} has other weights than the bundle") from error
+    return module
 
 
 def _private_copy(module: nn.Module, preprocessing: Preprocessing | None) -> LoadedModel:
@@ -120,20 +160,6 @@ def module_logits(
     if not logits.isfinite().all():
         raise ModelError("the model's logits are not finite: its weights are damaged")
     return np.asarray(logits)
-
-
-def _reference(
-    module: nn.Module, networks: Networks, frames: Array, preprocessing: Preprocessing
-) -> Reference:
-    names = tensor_names(networks.norms)
-    perturbed = NormState(0, {n: networks.trainable.constants[n] for n in names}).perturbed(seed=0)
-    return Reference(
-        frames=frames,
-        logits=module_logits(module, frames, preprocessing),
-        odp_degrees=odp_reference(networks, frames),
-        perturbed_state=perturbed,
-        perturbed_logits=module_logits(module, frames, preprocessing, perturbed.tensors),
-    )
 
 
 def odp_reference(networks: Networks, frames: Array) -> Array:

@@ -26,7 +26,7 @@ def decoded_batches(
     decoders = ThreadPoolExecutor(min(usable_cores(), 16), "acclimate-decode")
 
     def next_batch() -> list[Decoded]:
-        return list(decoders.map(_decode, islice(pending, batch_size)))
+        return list(decoders.map(decode, islice(pending, batch_size)))
 
     ahead: deque[Future[list[Decoded]]] = deque()
     try:
@@ -39,7 +39,7 @@ def decoded_batches(
         decoders.shutdown()
 
 
-def _decode(frame: PendingFrame) -> Decoded:
+def decode(frame: PendingFrame) -> Decoded:
     try:
         return frame.place, frame.load()
     except InputError as error:

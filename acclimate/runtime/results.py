@@ -22,17 +22,22 @@ class FrameResult:
 
     source: str
     frame: int
-    file: str
+    file: str | None
     time: float | None
     """Seconds into the video; None for a still."""
     prediction: Prediction | None
     error: str | None = None
+    timestamp: float | None = None
+    """When a live source's frame arrived, in seconds since 1970."""
+    dropped: int | None = None
+    """The frames of a live source that came since the last result, and were never served."""
 
 
 @dataclass(frozen=True)
 class Summary:
     frames: int
     unreadable: int
+    dropped: int
     seconds: float
     """From asking for the first frame to the last prediction."""
     latency_p50_ms: float
@@ -62,10 +67,17 @@ class Latencies:
     def add(self, seconds: float, frames: int) -> None:
         self._bins[round(math.log(max(seconds, 1e-9)) / self._STEP)] += frames
 
+    def merge(self, other: "Latencies") -> None:
+        self._bins.update(dict(other._bins))
+
+    def counts(self) -> list[tuple[float, int]]:
+        """Seconds, and how many frames took that long, quickest first."""
+        return [(math.exp(index * self._STEP), n) for index, n in sorted(self._bins.items())]
+
     def quantile_ms(self, quantile: float) -> float:
         remaining = quantile * self._bins.total()
-        for index in sorted(self._bins):
-            remaining -= self._bins[index]
+        for seconds, frames in self.counts():
+            remaining -= frames
             if remaining <= 0:
-                return 1000 * math.exp(index * self._STEP)
+                return 1000 * seconds
         return 0.0

@@ -14,8 +14,8 @@ def tempered_confidence(logits: Array, temperature: float) -> Array:
     return np.asarray(1 / np.exp(below_top / temperature).sum(axis=1))
 
 
-def familiarity(logits: Array, score: StrayScore) -> Array:
-    confidence = tempered_confidence(logits, 1)
+def familiarity(logits: Array, confidence: Array, score: StrayScore) -> Array:
+    """`confidence` is the untempered one."""
     return confidence if score == "confidence" else logits.max(axis=1) - np.log(confidence)
 
 

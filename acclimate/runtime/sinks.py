@@ -16,7 +16,11 @@ _log = logging.getLogger(__name__)
 
 def to_record(result: FrameResult) -> dict[str, Any]:
     """Every line has the same core keys. An unreadable frame's are null, and `error` says why."""
-    record: dict[str, Any] = {"source": result.source, "frame": result.frame, "file": result.file}
+    record: dict[str, Any] = {"source": result.source, "frame": result.frame}
+    if result.timestamp is None:
+        record["file"] = result.file
+    else:
+        record |= {"timestamp": round(result.timestamp, 3), "dropped": result.dropped}
     if result.time is not None:
         record["time"] = round(result.time, 6)
     for key in ("class_index", "label", "confidence", "version"):
@@ -34,20 +38,23 @@ class JsonLinesSink:
     """To standard output, or to a file that gets its name only when the run is complete.
 
     A run that stops early leaves an earlier output as it was, and its own lines beside it.
+    An `endless` run is never complete, so its lines are added to the file as they come.
     """
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, *, endless: bool = False) -> None:
         self._path = path
         self._partial: Path | None = None
         self._file: TextIO = sys.stdout
         if path is None:
             return
         # Pipes and devices can't be renamed over.
-        if path.is_file() or not path.exists():
+        if not endless and (path.is_file() or not path.exists()):
             self._path = path.resolve()
             self._partial = sibling(self._path, "partial")
         try:
-            self._file = (self._partial or path).open("w", encoding="utf-8")
+            self._file = (self._partial or path).open("a", encoding="utf-8")
+            if endless and _ends_in_mid_line(path):
+                self._file.write("\n")
         except OSError as error:
             raise self._failure(error) from error
 
@@ -56,6 +63,8 @@ class JsonLinesSink:
             self._file.write(json.dumps(to_record(result)) + "\n")
             self._file.flush()
         except OSError as error:
+            if self._path is None:  # or Python would try again as it exits, and print a traceback
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
             raise self._failure(error) from error
 
     def discard(self) -> None:
@@ -84,3 +93,12 @@ class JsonLinesSink:
 
     def _failure(self, error: OSError) -> InputError:
         return InputError(f"can't write to {self._path or 'standard output'}: {first_line(error)}")
+
+
+def _ends_in_mid_line(path: Path) -> bool:
+    """As it may after a power cut."""
+    if not (path.is_file() and (size := path.stat().st_size)):
+        return False
+    with path.open("rb") as file:
+        file.seek(size - 1)
+        return file.read(1) != b"\n"

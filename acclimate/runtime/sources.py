@@ -1,10 +1,9 @@
 """Stills, videos and folders of them, as frames in order."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 
 import natsort
@@ -12,7 +11,9 @@ import natsort
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError, first_line
 from acclimate.graph.structure import Array
-from acclimate.runtime.pictures import prepare, read_still
+from acclimate.redaction import redacted
+from acclimate.runtime.addresses import Address, parse_address
+from acclimate.runtime.pictures import read_still
 
 # HEIC is listed so that such photos are reported as unreadable, not passed over.
 STILL_SUFFIXES = {
@@ -29,10 +30,13 @@ VIDEO_SUFFIXES = {
 class Place:
     """Where a frame came from."""
 
-    source: str  # as the user gave it
+    source: str  # as the user gave it or named it, without any password
     frame: int  # counted from 0 within the source
-    file: str
+    file: str | None
     time: float | None = None  # seconds into a video
+    # For a live source:
+    timestamp: float | None = None
+    dropped: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,20 @@ class PendingFrame:
 class Source:
     """One still, one video or one folder. Opening it lists the files, and reads none."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        self.name, path = os.fspath(location), Path(location)
-        if not self.name or not path.exists():
-            raise InputError(f"the source '{self.name}' doesn't exist")
-        self.is_still = not path.is_dir() and not _is_video(self.name)
-        self.files = _media_files(self.name) if path.is_dir() else [self.name]
+    def __init__(self, location: str | os.PathLike[str] | Address) -> None:
+        address = location if isinstance(location, Address) else parse_address(location)
+        self.name, target = address.name, address.target
+        if address.kind != "path":
+            raise InputError(f"{self.name} is a live source, and this needs files")
+        if not os.path.exists(target):  # noqa: PTH110 (never raises)
+            raise InputError(f"the source '{redacted(target)}' doesn't exist")
+        self.files = _media_files(target) if Path(target).is_dir() else [target]
         if not self.files:
             raise InputError(f"the folder {self.name} holds no pictures or videos")
 
     def frame_count(self) -> int | None:
         """None if a video doesn't state its length."""
-        videos = [Path(file) for file in self.files if _is_video(file)]
+        videos = [Path(file) for file in self.files if is_video(file)]
         if not videos:
             return len(self.files)
         from acclimate.runtime.video import count_frames
@@ -69,36 +75,24 @@ class Source:
             yield PendingFrame(Place(self.name, index, file, time), load)
 
 
-def streams(sources: Iterable[Source]) -> Iterator[list[Source]]:
-    """Each folder or video is a stream of its own. Stills named in a row form one together."""
-    for are_stills, run in groupby(sources, lambda source: source.is_still):
-        group = list(run)
-        yield from [group] if are_stills else ([source] for source in group)
-
-
 def _loaders(
     file: str, preprocessing: Preprocessing
 ) -> Iterator[tuple[str, float | None, Callable[[], Array]]]:
-    if not _is_video(file):
+    if not is_video(file):
         yield file, None, partial(read_still, Path(file), preprocessing)
         return
     # FFmpeg takes a while to import, and stills don't need it.
-    from acclimate.runtime.video import read_video
+    from acclimate.runtime.video import prepare_frame, read_video
 
-    def load(picture: Array | InputError) -> Array:
-        if isinstance(picture, InputError):
-            raise picture
-        return prepare(picture, preprocessing)
-
-    for time, picture in read_video(Path(file)):
-        yield file, time, partial(load, picture)
+    for time, frame in read_video(Path(file)):
+        yield file, time, partial(prepare_frame, frame, preprocessing)
 
 
 def is_media(file: str) -> bool:
-    return Path(file).suffix.lower() in STILL_SUFFIXES or _is_video(file)
+    return Path(file).suffix.lower() in STILL_SUFFIXES or is_video(file)
 
 
-def _is_video(file: str) -> bool:
+def is_video(file: str) -> bool:
     return Path(file).suffix.lower() in VIDEO_SUFFIXES
 
 

@@ -1,49 +1,69 @@
-"""Decodes a video file, and reports damage at the place where it occurs."""
+"""Decodes video, and reports damage at the place where it occurs."""
 
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 
+from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError, first_line
 from acclimate.graph.structure import Array
+from acclimate.runtime.pictures import prepare
 
 MAX_FRAME_PIXELS = 8192 * 8192
+
+_per_thread = threading.local()
 
 
 def count_frames(path: Path) -> int | None:
     """What the header says, which some formats leave out."""
     try:
         with _open(path) as container:
-            return container.streams.video[0].frames or None
+            return video_stream(container).frames or None
     except (av.FFmpegError, InputError):
         return None
 
 
-def read_video(path: Path) -> Iterator[tuple[float | None, Array | InputError]]:
-    """Each frame's time in seconds, and its upright RGB picture or why there is none."""
+def read_video(path: Path) -> Iterator[tuple[float | None, av.VideoFrame | InputError]]:
+    """Each frame's time in seconds, and the frame or why there is none."""
     try:
         with _open(path) as container:
-            stream = container.streams.video[0]
-            stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+            stream = video_stream(container)
             for packet in container.demux(stream):
                 try:
                     frames = stream.decode(packet)
                 except av.FFmpegError as error:
                     yield None, InputError(f"damaged video frame: {first_line(error)}")
                     continue
-                for frame in frames:
-                    rgb = frame.to_ndarray(format="rgb24")
-                    yield frame.time, np.rot90(rgb, round(frame.rotation / 90))
+                yield from ((frame.time, frame) for frame in frames)
     except (av.FFmpegError, InputError) as error:
         yield None, InputError(f"unreadable video: {first_line(error)}")
 
 
+def video_stream(container: av.container.InputContainer) -> av.VideoStream:
+    if not container.streams.video:
+        raise InputError("it has no video stream")
+    stream = container.streams.video[0]
+    stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+    return stream
+
+
+def prepare_frame(frame: av.VideoFrame | InputError, preprocessing: Preprocessing) -> Array:
+    """Upright, resized and cropped. An error in a frame's place is raised."""
+    if isinstance(frame, InputError):
+        raise frame
+    # Setting one up costs more than a conversion.
+    reformatter = vars(_per_thread).setdefault("reformatter", VideoReformatter())
+    try:
+        rgb = reformatter.reformat(frame, format="rgb24").to_ndarray()
+    except av.FFmpegError as error:
+        raise InputError(f"unusable video frame: {first_line(error)}") from error
+    return prepare(np.rot90(rgb, round(frame.rotation / 90)), preprocessing)
+
+
 def _open(path: Path) -> av.container.InputContainer:
     # The prefix keeps a colon in a name from being read as a protocol.
-    container = av.open(f"file:{path}", metadata_errors="replace")
-    if not container.streams.video:
-        container.close()
-        raise InputError("it has no video stream")
-    return container
+    return av.open(f"file:{path}", metadata_errors="replace")

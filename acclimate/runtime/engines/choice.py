@@ -118,9 +118,8 @@ def choose_engine(
     name: str | None = None, precision: str | None = None, batch_size: int | None = None
 ) -> EngineChoice:
     """A GPU defaults to FP16 and batches of 128, and a CPU to FP32 and batches of 8."""
-    for what, value, choices in (("engine", name, ENGINES), ("precision", precision, PRECISIONS)):
-        if value is not None and value not in choices:
-            raise InputError(f"unknown {what} '{value}'; choose from {', '.join(choices)}")
+    check_choice("engine", name, ENGINES)
+    check_choice("precision", precision, PRECISIONS)
     if batch_size is not None and not 1 <= batch_size <= MAX_BATCH_SIZE:
         raise InputError(f"the batch size must be from 1 to {MAX_BATCH_SIZE}, not {batch_size}")
     name = name or _fastest()
@@ -132,6 +131,11 @@ def choose_engine(
     if obstacle:
         return EngineChoice(name, "cpu", precision or "fp32", batch_size or 8, not precision)
     return EngineChoice(name, "cuda", precision or "fp16", batch_size or 128, not precision)
+
+
+def check_choice(what: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value not in (None, *choices):
+        raise InputError(f"unknown {what} '{value}'; choose from {', '.join(choices)}")
 
 
 def gpu_obstacle(name: str) -> str | None:

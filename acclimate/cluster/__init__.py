@@ -1,0 +1,1 @@
+"""`run` and `bench` on a Ray cluster. Nothing else imports Ray."""

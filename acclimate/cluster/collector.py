@@ -1,0 +1,238 @@
+"""`Cluster`: hands sources to Ray's workers, and gathers what they serve in one place.
+
+It alone knows how far each source has come. A worker's report arrives whole or not at all, so
+whoever takes over goes on at exactly the next frame.
+"""
+
+import logging
+import math
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from acclimate.adapt.methods import check_method
+from acclimate.cluster.connection import Device, connected, devices, workers_errors
+from acclimate.cluster.worker import Assignment, Origin, Report, Worker
+from acclimate.errors import ClusterError
+from acclimate.models import Model, open_model
+from acclimate.runtime.results import FrameResult, Summary
+from acclimate.runtime.streams import Stream
+from acclimate.serving.states import StateFolder, States
+from acclimate.serving.status import CameraStatus, Status, Tally, total
+
+# Live cameras never move off a working device, so they wait this long for the slower ones to start.
+_SECONDS_FOR_STRAGGLERS = 30
+_MOST_LOSSES_IN_A_ROW = 3
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Post:
+    """A device's worker, as the collector knows it."""
+
+    device: Device
+    actor: Any
+    call: Any  # the one in flight, if any
+    losses: int = 0  # of workers that never started
+    status: Status | None = None  # once it has started
+    tally: Tally = field(default_factory=Tally)
+    assignments: dict[str, Assignment] = field(default_factory=dict)
+    unsent: list[Assignment] = field(default_factory=list)
+    file: Assignment | None = None  # it reads one at a time
+
+
+class Cluster:
+    """Runs as a `Classifier` does, and takes its settings."""
+
+    def __init__(
+        self,
+        model: Model,
+        address: str,
+        *,
+        state: str | os.PathLike[str] | None,
+        **settings: Any,
+    ) -> None:
+        check_method(settings["method"], settings["options"])
+        self._bundle, self._settings = open_model(model), settings
+        self._posts: list[_Post] = []
+        self._waiting_live: deque[Assignment] = deque()
+        self._waiting_files: deque[Assignment] = deque()
+        self._losses: Counter[str] = Counter()  # for each source, since its last frame
+        self._lost = Tally()
+        self._began, self._ended, self._first_ready = math.inf, -math.inf, math.inf
+        with ExitStack() as stack:
+            self._states = States() if state is None else StateFolder(state, self._bundle)
+            stack.enter_context(closing(self._states))
+            self._ray = stack.enter_context(connected(address))
+            self._devices = devices(settings["engine"])
+            self._origin = self._ray.put(Origin.here(self._bundle))
+            self._resources = stack.pop_all()
+
+    def run(self, *streams: Stream) -> Generator[FrameResult, None, None]:
+        """Each source's frames come in order, among those of the others."""
+        for stream in streams:
+            if stream.is_live:
+                self._waiting_live.append(Assignment(stream, self._states.claim(stream.name)))
+            else:
+                self._waiting_files.append(Assignment(stream))
+        self._posts = [self._start(device) for device in self._devices[: len(streams)]]
+        _log.info("Waiting for Ray to start %d workers", len(self._posts))
+        results: list[FrameResult] = []
+        while self._waiting_live or self._waiting_files or any(p.assignments for p in self._posts):
+            # First, so that the workers go on while these are written.
+            self._dispatch()
+            yield from results
+            results = self._collect()
+        yield from results
+
+    def summary(self) -> Summary:
+        tally = total([self._lost, *(post.tally for post in self._posts)])
+        return replace(tally, started=self._began, finished=self._ended).summary()
+
+    def status(self) -> Status:
+        statuses = [post.status for post in self._posts if post.status]
+        cameras = [camera for status in statuses for camera in status.cameras]
+        cameras += [_unserved(assignment) for assignment in list(self._waiting_live)]
+        kind = "GPUs" if self._devices[0].gpus else "CPU nodes"
+        return Status(
+            model=self._bundle.manifest.model,
+            method=self._settings["method"],
+            engine=f"Ray, on {len(self._devices)} {kind}",
+            cameras=sorted(cameras, key=lambda camera: camera.name),
+            sidecar_failure=next(filter(None, (s.sidecar_failure for s in statuses)), None),
+            sidecar_restarts=sum(status.sidecar_restarts for status in statuses),
+        )
+
+    def pause_learning(self, camera: str, paused: bool) -> None:
+        post = self._post_of(camera)
+        post.assignments[camera].paused = paused
+        post.actor.pause_learning.remote(camera, paused)
+
+    def reset(self, camera: str) -> None:
+        self._post_of(camera).actor.reset.remote(camera)
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def _post_of(self, camera: str) -> _Post:
+        for post in self._posts:
+            if camera in post.assignments:
+                return post
+        raise ClusterError(f"{camera} has no worker at present")
+
+    def _start(self, device: Device, losses: int = 0) -> _Post:
+        actor = device.start(Worker)
+        return _Post(device, actor, actor.start.remote(self._origin, self._settings), losses)
+
+    def _dispatch(self) -> None:
+        ready = [post for post in self._posts if post.status]
+        waited = time.monotonic() - self._first_ready > _SECONDS_FOR_STRAGGLERS
+        while self._waiting_live and ready and (waited or len(ready) == len(self._posts)):
+            self._assign(min(ready, key=lambda p: len(p.assignments)), self._waiting_live.popleft())
+        for post in (post for post in ready if post.call is None):
+            if (
+                self._waiting_files
+                and not post.file
+                and not self._is_served(self._waiting_files[0])
+            ):
+                post.file = self._waiting_files.popleft()
+                post.file.state = post.file.state or self._states.claim(post.file.stream.name)
+                self._assign(post, post.file)
+            if post.assignments:
+                post.call, post.unsent = post.actor.serve.remote(post.unsent), []
+
+    def _is_served(self, assignment: Assignment) -> bool:
+        """A source that is named twice must not be mixed with itself."""
+        return any(assignment.stream.name in post.assignments for post in self._posts)
+
+    def _assign(self, post: _Post, assignment: Assignment) -> None:
+        post.assignments[assignment.stream.name] = assignment
+        post.unsent.append(assignment)
+        self._began = min(self._began, time.monotonic())
+
+    def _collect(self) -> list[FrameResult]:
+        self._states.check()
+        calls = {post.call: post for post in self._posts if post.call is not None}
+        results = []
+        for call in self._ray.wait(list(calls), timeout=1)[0]:
+            post = calls[call]
+            try:
+                with workers_errors():
+                    report: Report = self._ray.get(call)
+            except self._ray.exceptions.RayError as error:
+                self._replace(post, type(error).__name__)
+            else:
+                self._absorb(post, report)
+                results += report.results
+        return results
+
+    def _absorb(self, post: _Post, report: Report) -> None:
+        if report.status and not post.status:
+            self._first_ready = min(self._first_ready, time.monotonic())
+            _log.info("A worker on %s serves with %s", post.device.host, report.status.engine)
+        post.call, post.tally, post.status = None, report.tally, report.status or post.status
+        for record in report.log:
+            logging.getLogger(record.name).handle(record)
+        for camera, state in report.states.items():
+            post.assignments[camera].state = state
+            self._states.keep(camera, state)
+        for name, count in _progress(report.results, post.file).items():
+            stream = post.assignments[name].stream
+            post.assignments[name].stream = replace(stream, done=stream.done + count)
+            self._losses.pop(name, None)
+            self._ended = time.monotonic()
+        if post.file and not report.has_files:
+            del post.assignments[post.file.stream.name]
+            post.file = None
+
+    def _replace(self, post: _Post, cause: str) -> None:
+        self._ray.kill(post.actor)
+        self._losses.update(post.assignments.keys())
+        losses = 0 if post.status else post.losses + 1
+        # Live cameras are worth trying for ever. A file would keep its job from ending.
+        culprit = post.file and post.file.stream.name
+        if max(losses, self._losses[culprit or ""]) >= _MOST_LOSSES_IN_A_ROW:
+            doing = f"reading {culprit}" if culprit else "starting"
+            raise ClusterError(f"{_MOST_LOSSES_IN_A_ROW} workers in a row died {doing} ({cause})")
+        _log.warning(
+            "Lost the worker on %s (%s). Its %d sources will resume on another",
+            post.device.host,
+            cause,
+            len(post.assignments),
+        )
+        for assignment in post.assignments.values():
+            (self._waiting_files if assignment is post.file else self._waiting_live).appendleft(
+                assignment
+            )
+        self._lost = total([self._lost, post.tally])
+        self._posts[self._posts.index(post)] = self._start(post.device, losses)
+
+
+def _progress(results: list[FrameResult], file: Assignment | None) -> Counter[str]:
+    """How many frames further each source is."""
+    counts: Counter[str] = Counter()
+    for result in results:
+        if result.dropped is not None:
+            counts[result.source] += 1 + result.dropped
+        elif file:
+            counts[file.stream.name] += 1
+    return counts
+
+
+def _unserved(assignment: Assignment) -> CameraStatus:
+    return CameraStatus(
+        name=assignment.stream.name,
+        tally=Tally(),
+        version=assignment.state.version if assignment.state else 0,
+        paused=assignment.paused,
+        error="it is waiting for a worker",
+        idle_seconds=math.inf,
+    )

@@ -1,0 +1,1 @@
+"""The frozen and the adapting model side by side, while weather rolls in."""

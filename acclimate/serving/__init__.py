@@ -1,0 +1,1 @@
+"""Cameras, their turns, their saved states and what is known of them."""

@@ -1,0 +1,1 @@
+"""The live view, the metrics and the health check, served over HTTP."""

@@ -1,0 +1,233 @@
+"""Live sources, against real servers on loopback and a real GStreamer."""
+
+import functools
+import http.server
+import io
+import signal
+import ssl
+import subprocess
+import threading
+import time
+import urllib.request
+from contextlib import closing, contextmanager, suppress
+from itertools import islice, pairwise
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from acclimate import Classifier
+from acclimate.errors import InputError
+from acclimate.runtime import capture
+from acclimate.runtime.addresses import parse_address, read_camera_list
+from acclimate.runtime.streams import streams
+from tests import rtsp
+from tests.running import acclimate, announced_url, eventually, started, written
+from tests.test_sources import write_video
+
+ORANGE = (220, 120, 30)
+
+
+@pytest.fixture(scope="module")
+def frozen(bundle):
+    with Classifier(bundle, method="none") as classifier:
+        yield classifier
+
+
+def first(classifier, *sources):
+    with closing(classifier.run(*sources)) as results:
+        return next(results)
+
+
+class CameraHandler(http.server.SimpleHTTPRequestHandler):
+    """/mjpeg grows with every frame, as no real camera does. Other paths are files."""
+
+    def do_GET(self):
+        if self.path != "/mjpeg":
+            return super().do_GET()
+        self.send_response(200)
+        self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
+        self.end_headers()
+        with suppress(OSError):
+            for index in range(3000):
+                Image.new("RGB", (64 + index // 5, 48), ORANGE).save(file := io.BytesIO(), "JPEG")
+                head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {file.tell()}"
+                self.wfile.write(f"{head}\r\n\r\n".encode() + file.getvalue() + b"\r\n")
+                time.sleep(0.01)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def http_camera(folder, tls=None):
+    handler = functools.partial(CameraHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield f"http{'s' * bool(tls)}://localhost:{server.server_port}"
+        server.shutdown()
+
+
+def test_rtsp_comes_back_at_another_size_and_no_password_shows(bundle, tmp_path):
+    port, other_port, output = rtsp.free_port(), rtsp.free_port(), tmp_path / "out.jsonl"
+    gate, steady = f"rtsp://127.0.0.1:{port}/gate", "steady"
+    sources = [
+        rtsp.url(port, "gate"),
+        f"steady={rtsp.url(other_port, 'yard')}",
+        rtsp.url(other_port, "yard?pwd=s3cret", password="s3cret-wrong"),
+    ]
+    (tmp_path / "cameras.txt").write_text("\ufeff# site\r\n\r\n" + " \r\n".join(sources))
+    output.write_text('{"source": "an earlier run", "label": null}')
+    options = ["--cameras", tmp_path / "cameras.txt", "--state", tmp_path / "state", "--view", 0]
+
+    def served(source):
+        return sum(r["source"] == source and r["label"] is not None for r in written(tmp_path))
+
+    with (
+        rtsp.rtsp_server(tmp_path, other_port, {"yard": rtsp.pattern("96x64")}),
+        started("run", bundle.path, *options, "--output", output) as process,
+    ):
+        view = announced_url(process)
+        with rtsp.rtsp_server(tmp_path, port, {"gate": rtsp.pattern("128x96")}):
+            eventually(lambda: served(gate) > 10)
+        time.sleep(0.5)
+        before, others = served(gate), served(steady)
+        eventually(lambda: served(steady) > others + 20)
+        assert served(gate) == before
+        pages = [
+            urllib.request.urlopen(view + p).read() for p in ("api/state", "metrics", "health")
+        ]
+        with rtsp.rtsp_server(tmp_path, port, {"gate": rtsp.pattern("64x112")}):
+            eventually(lambda: served(gate) > before + 10)
+            process.send_signal(signal.SIGTERM)
+            log = process.communicate(timeout=60)[1]
+    assert process.returncode == 0
+    assert f"{gate} is up, at 64 x 112" in log
+    assert "401" in log
+    assert "frames/s" in log
+    assert b'"degraded"' in pages[2]
+    earlier, *lines = written(tmp_path)
+    assert earlier["source"] == "an earlier run"
+    lines = [line for line in lines if line["source"] == gate]
+    assert any("the camera is down" in line.get("error", "") for line in lines)
+    assert all(b["frame"] == a["frame"] + 1 + b["dropped"] for a, b in pairwise(lines))
+    files = [str(p).encode() + p.read_bytes() for p in [output, *(tmp_path / "state").iterdir()]]
+    assert not any(b"s3cret" in text for text in [log.encode(), *pages, *files])
+
+
+def test_a_stalled_server_times_out_and_is_tried_again(frozen, tmp_path, monkeypatch):
+    monkeypatch.setattr(capture, "TIMEOUT_SECONDS", 2)
+    port = rtsp.free_port()
+    with (
+        rtsp.rtsp_server(tmp_path, port, {"a": rtsp.pattern("64x48")}) as server,
+        closing(frozen.run(rtsp.url(port, "a"))) as results,
+    ):
+        next(result for result in results if result.prediction)
+        server.send_signal(signal.SIGSTOP)
+        assert "no picture came for 2 s" in next(r.error for r in results if r.error)
+        server.send_signal(signal.SIGCONT)
+        assert next(result for result in results if result.prediction).dropped is not None
+
+
+def test_a_slow_reader_gets_the_newest_frame_while_a_file_loses_none(frozen, stills, tmp_path):
+    seen = []
+    with http_camera(tmp_path) as url, closing(frozen.run(f"{url}/mjpeg", stills)) as results:
+        while len([result for result in seen if not result.file]) < 8 or len(seen) < 20:
+            seen.append(next(results))
+            time.sleep(0.05)
+        tally = frozen.camera(f"{url}/mjpeg").summary()
+        picture = frozen.status().cameras[0].picture
+    live = [result for result in seen if not result.file]
+    assert [result.frame for result in seen if result.file] == list(range(12))
+    assert all(result.prediction for result in seen)
+    assert tally.dropped == live[-1].frame + 1 - len(live) > len(live)
+    np.testing.assert_allclose(picture[16, 16], ORANGE, atol=6)
+
+
+def test_a_recording_is_not_taken_for_a_camera(frozen, frames, tmp_path):
+    write_video(tmp_path / "clip.mp4", frames, "libx264", movflags="faststart")
+    with http_camera(tmp_path) as url:
+        assert "is a recording" in first(frozen, f"{url}/clip.mp4").error
+
+
+def test_tls_is_refused_until_the_certificate_is_trusted(frozen, tmp_path, monkeypatch):
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out cert.pem"
+    command = [rtsp.program("openssl"), *request.split()]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    with http_camera(tmp_path, tls) as url:
+        assert first(frozen, f"{url}/mjpeg").error
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+        assert first(frozen, f"{url}/mjpeg").prediction
+
+
+@pytest.mark.parametrize("end", ["", " ! videoconvert ! video/x-raw, format=BGR ! appsink drop=1"])
+def test_a_pipeline_keeps_its_colours_and_leaves_no_process(frozen, end):
+    rtsp.program("gst-launch-1.0")
+    source = "videotestsrc is-live=true pattern=solid-color foreground-color=0xffdc781e"
+    caps = "'video/x-raw,width=(int)1280,height=720,framerate=10/1'"
+    with closing(frozen.run(f"{source} ! {caps}{end}")) as results:
+        assert all(result.prediction for result in islice(results, 2))
+        np.testing.assert_allclose(frozen.status().cameras[0].picture[16, 16], ORANGE, atol=6)
+    eventually(lambda: not any("gst" in child.name() for child in psutil.Process().children()))
+
+
+def test_a_broken_pipeline_and_a_missing_device_say_why(frozen):
+    rtsp.program("gst-launch-1.0")
+    assert 'no element "nosuchsrc"' in first(frozen, "nosuchsrc ! queue").error
+    assert "No such file" in first(frozen, 97).error
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("rtsp://admin:p@ss!w0rd@cam:554/a?channel=2", "rtsp://cam:554/a?channel=2"),
+        (
+            "http://cam/v.cgi?user=a&loginpas=w0rd&res=2",
+            "http://cam/v.cgi?user=a&loginpas=***&res=2",
+        ),
+        (
+            "rtsp://cam/user=admin_password=w0rd&stream=1",
+            "rtsp://cam/user=admin_password=***&stream=1",
+        ),
+        ('rtspsrc user-pw="w0rd x" ! decodebin', "rtspsrc user-pw=*** ! decodebin"),
+        ("rtspsrc location=rtsp://a:w0rd@cam ! fakesink", "rtspsrc location=rtsp://cam ! fakesink"),
+        ("gate-2=rtsp://a:w0rd@cam", "gate-2"),
+        ("admin:w0rd@cam/stream", "cam/stream"),
+    ],
+)
+def test_a_cameras_name_has_no_password(text, name):
+    address = parse_address(text)
+    assert (address.name, "w0rd" in repr(address), "w0rd" in address.target) == (name, False, True)
+
+
+@given(
+    st.text(max_size=6), st.sampled_from(["rtsp://", "https://", "rtps://", "rtsp:/", "a=rtsp://"])
+)
+def test_no_password_reaches_a_name_or_an_error(middle, start):
+    try:
+        (stream,) = streams([f"{start}admin:QQ{middle}ZZ@127.0.0.1/stream"])
+        stream.check()
+        shown = repr(stream)
+    except InputError as error:
+        shown = str(error)
+    assert "QQ" not in shown
+    assert "ZZ" not in shown
+
+
+def test_a_camera_in_the_models_place_keeps_its_password():
+    result = acclimate("run", "rtsp://admin:w0rd@127.0.0.1/a", "0")
+    assert result.stderr.startswith("error: rtsp://127.0.0.1/a is not a model")
+
+
+def test_cameras_need_distinct_names_and_a_readable_list(tmp_path):
+    with pytest.raises(InputError, match="NAME=SOURCE"):
+        streams(["rtsp://a:1@cam/x", "rtsp://b:2@cam/x"])
+    (tmp_path / "list.txt").write_text("0\n1\n", "utf-16")
+    with pytest.raises(InputError, match="not UTF-8"):
+        read_camera_list(tmp_path / "list.txt")
