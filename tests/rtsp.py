@@ -48,9 +48,9 @@ def rtsp_server(folder, port, cameras):
         "rtspTransports": ["tcp"],
         "authInternalUsers": [{"user": "admin", "pass": PASSWORD, "permissions": actions}],
         "paths": {"all_others": {}},
-        **dict.fromkeys(["rtmp", "hls", "webrtc", "srt", "moq"], False),
+        **dict.fromkeys(["rtmp", "hls", "webrtc", "srt"], False),
     }
-    (folder / "mediamtx.yml").write_text(json.dumps(settings))
+    (folder / f"{port}.yml").write_text(json.dumps(settings))
     quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "cwd": folder}
 
     def is_listening():
@@ -59,7 +59,7 @@ def rtsp_server(folder, port, cameras):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     with ExitStack() as stack:
-        server = stack.enter_context(background([program("mediamtx"), "mediamtx.yml"], **quiet))
+        server = stack.enter_context(background([program("mediamtx"), f"{port}.yml"], **quiet))
         eventually(is_listening)
         for path, source in cameras.items():
             output = ["-f", "rtsp", "-rtsp_transport", "tcp", url(port, path)]

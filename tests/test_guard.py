@@ -106,7 +106,7 @@ def test_greedy_cameras_split_the_whole_share_evenly_however_long_their_jobs(job
     budget = Budget(0.2, lambda: now)
     accounts = [budget.open() for _ in range(len(jobs) + sleepers)]
     while now < 1000:
-        now += 0.5
+        now += 0.2
         for index, job in enumerate(jobs):
             if accounts[index].level > 0:
                 with accounts[index].spending():

@@ -148,9 +148,9 @@ def test_sar_resets_on_collapse_and_forgets_its_average(bundle, frames):
 
 def test_a_non_finite_update_leaves_no_trace(bundle, frames):
     clean, poisoned = learner(bundle, "motta"), learner(bundle, "motta")
-    nets.updated(clean, frames[:16])
-    nets.updated(poisoned, frames[:16])
+    progress = clean.update([Lesson(frames[:16])]).progress
     assert nets.updated(poisoned, np.full(frames[:16].shape, np.nan, np.float32)) is None
+    poisoned.resume(progress)
     np.testing.assert_equal(nets.updated(poisoned, frames[16:]), nets.updated(clean, frames[16:]))
 
 

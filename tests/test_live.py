@@ -136,7 +136,7 @@ def test_a_stalled_server_times_out_and_is_tried_again(frozen, tmp_path, monkeyp
 def test_a_slow_reader_gets_the_newest_frame_while_a_file_loses_none(frozen, stills, tmp_path):
     seen = []
     with http_camera(tmp_path) as url, closing(frozen.run(f"{url}/mjpeg", stills)) as results:
-        while len([result for result in seen if not result.file]) < 8 or len(seen) < 20:
+        while not 12 <= sum(bool(result.file) for result in seen) < len(seen) - 8:
             seen.append(next(results))
             time.sleep(0.05)
         tally = frozen.camera(f"{url}/mjpeg").summary()

@@ -1,11 +1,13 @@
 """Frames and a stream's progress in, its next norm state out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from acclimate.adapt.messages import Candidate, Lesson, Progress, Scores, Survey
 from acclimate.adapt.objective import Objective
@@ -32,6 +34,7 @@ class _Averages(NamedTuple):
 class Learner:
     _averages: _Averages | None
     _steps: int
+    _moments: list[Tensor]
 
     def __init__(self, objective: Objective) -> None:
         self._objective = objective
@@ -52,8 +55,9 @@ class Learner:
             return
         self.theta.copy_(objective.parameters.vector(progress.tensors))
         self.statistics = objective.statistics.vector(progress.tensors)
-        moments = {name: torch.tensor(value) for name, value in progress.optimizer.items()}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": {0: moments}})
+        self._moments = [
+            self.theta.new_tensor(value) for value in progress.moments
+        ] or self._moments
         self._steps = progress.steps
         if progress.averages:
             entropy, prediction = progress.averages
@@ -80,15 +84,12 @@ class Learner:
         return Candidate(self._progress(), scores)
 
     def _progress(self) -> Progress:
-        def arrays(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
-            return {name: tensor.cpu().numpy().copy() for name, tensor in tensors.items()}
-
         changed = self._objective.parameters.views(self.theta.cpu())
         changed |= self._objective.statistics.views(self.statistics.cpu())
         averages = self._averages
         return Progress(
-            arrays(changed),
-            arrays(self._optimizer.state[self.theta]),
+            {name: tensor.numpy().copy() for name, tensor in changed.items()},
+            [moment.cpu().numpy().copy() for moment in self._moments],
             self._steps,
             (averages.entropy, averages.prediction.cpu().numpy()) if averages else None,
         )
@@ -111,18 +112,27 @@ class Learner:
         return gradient
 
     def _descend(self, gradient: Tensor) -> None:
-        recipe, group = self._objective.recipe, self._optimizer.param_groups[0]
-        self.theta.grad = gradient
+        recipe, self.theta.grad = self._objective.recipe, gradient
         if not recipe.settles:
-            self._optimizer.step()
+            self._optimize(gradient, recipe.learning_rate)
             return
         pace = max((1 + self._steps / _SETTLING_STEPS) ** -0.5, _SETTLED_PACE)
-        self._steps += 1
-        group["lr"] = pace * recipe.learning_rate
         start = self.theta.lerp_(self._objective.parameters.source, pace * _PULL_TO_SOURCE).clone()
-        self._optimizer.step()
+        self._optimize(gradient, pace * recipe.learning_rate)
         # Adam moves every parameter about as far, and a ResNet's are a tenth of a MobileNet's.
         self.theta.copy_(start.lerp(self.theta, self._objective.parameter_sizes))
+
+    def _optimize(self, gradient: Tensor, rate: float) -> None:
+        """By the functions, as PyTorch's optimizer classes take over a second to import more."""
+        mean, square = self._moments
+        both: dict[str, Any] = {"lr": rate, "weight_decay": 0, "maximize": False}
+        if self._objective.recipe.optimizer == "adam":
+            usual: dict[str, Any] = {"amsgrad": False, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
+            steps = torch.tensor(float(self._steps))
+            adam([self.theta], [gradient], [mean], [square], [], [steps], **both, **usual)
+        else:
+            sgd([self.theta], [gradient], [mean], momentum=0.9, dampening=0, nesterov=False, **both)
+        self._steps += 1
 
     def _upload(self, frames: Array) -> Tensor:
         return torch.from_numpy(frames).to(self._objective.device)
@@ -144,9 +154,4 @@ class Learner:
     def _reset_parameters(self) -> None:
         self.theta = self._objective.parameters.source.clone()
         self._averages, self._steps = None, 0
-        recipe = self._objective.recipe
-        self._optimizer: torch.optim.Optimizer = (
-            torch.optim.Adam([self.theta], recipe.learning_rate)
-            if recipe.optimizer == "adam"
-            else torch.optim.SGD([self.theta], recipe.learning_rate, momentum=0.9)
-        )
+        self._moments = [torch.zeros_like(self.theta) for _ in range(2)]

@@ -1,7 +1,7 @@
 """What the serving process asks of the learner, and what comes back. None of it needs torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from acclimate.adapt.methods import Recipe
@@ -54,7 +54,7 @@ class Progress:
     """All that a learner knows of one stream."""
 
     tensors: Mapping[str, Array]  # at least those that adaptation can change
-    optimizer: Mapping[str, Array] = field(default_factory=dict)
+    moments: Sequence[Array] = ()  # the optimizer's
     steps: int = 0
     averages: tuple[float, Array] | None = None
 

@@ -1,12 +1,16 @@
 """Each method is a recipe: a gate, a buffer, a loss and a step rule."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError
+
+if TYPE_CHECKING:  # --help lists the methods, and shouldn't wait for ONNX
+    from acclimate.bundle.manifest import Manifest
 
 MAX_BUFFER_SIZE = 1024
 # In the background, a whole round may wait in memory for the gate.

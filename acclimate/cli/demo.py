@@ -5,6 +5,7 @@ import os
 import sys
 import time
 import webbrowser
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -79,12 +80,16 @@ def _has_desktop() -> bool:
 
 
 def _report(comparison: "Comparison", plot: Path) -> None:
+    from acclimate.demo.comparison import Score
     from acclimate.demo.plot import draw
+    from acclimate.demo.weather import CLEAR
     from acclimate.files import replace_file
 
     print("Agreement with the clear picture's prediction")
     print(f"{'Weather':<9}{'Frames':>7}{'Frozen':>9}{'Adapting':>10}")
-    for weather, score in comparison.scores.items():
+    spells = [astuple(score) for weather, score in comparison.scores.items() if weather != CLEAR]
+    together = {"all four": Score(*map(sum, zip(*spells, strict=True)))} if len(spells) == 4 else {}
+    for weather, score in (comparison.scores | together).items():
         frozen, adapting = score.frozen / score.frames, score.adapting / score.frames
         print(f"{weather:<9}{score.frames:>7}{frozen:>9.0%}{adapting:>10.0%}")
     updates = comparison.adapting.summary().updates

@@ -57,8 +57,13 @@ def prepare_frame(frame: av.VideoFrame | InputError, preprocessing: Preprocessin
         raise frame
     # Setting one up costs more than a conversion.
     reformatter = vars(_per_thread).setdefault("reformatter", VideoReformatter())
+    # As for a JPEG, twice the size needed keeps the result the same.
+    scale = min(1, 2 * max(preprocessing.resize_hw) / min(frame.width, frame.height))
+    size = round(scale * frame.width), round(scale * frame.height)
     try:
-        rgb = reformatter.reformat(frame, format="rgb24").to_ndarray()
+        rgb = reformatter.reformat(
+            frame, *size, "rgb24", interpolation="AREA", threads=1
+        ).to_ndarray()
     except av.FFmpegError as error:
         raise InputError(f"unusable video frame: {first_line(error)}") from error
     return prepare(np.rot90(rgb, round(frame.rotation / 90)), preprocessing)

@@ -38,7 +38,7 @@ class OnnxRuntimeEngine(Engine):
         return list(binding.copy_outputs_to_cpu())
 
     def refresh(self, weights: Mapping[str, Array]) -> None:
-        self._graph = self._graph.with_constants(weights)
+        self._graph, self._session = self._graph.with_constants(weights), None  # to free it first
         self._session = self._new_session()
 
     def close(self) -> None:
