@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -18,7 +17,7 @@ PASSWORD = "s3cret@Pw"
 
 def program(name):
     """`.ci/run` installs them all, and there a missing one is a failure."""
-    path = shutil.which(name) or shutil.which(name, path=Path(sys.prefix, "tools/bin"))
+    path = shutil.which(name) or shutil.which(name, path=Path(__file__).parents[1] / ".tools/bin")
     if not path:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}: docs/development.md")
     return path

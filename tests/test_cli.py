@@ -1,6 +1,9 @@
 """The installed command, as users run it."""
 
+import json
 import os
+import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -149,3 +152,37 @@ def test_a_closed_pipe_is_one_clear_line(bundle, stills):
         stderr = process.stderr.read()
     assert process.returncode == 1
     assert stderr.splitlines()[-1] == "error: can't write to standard output: Broken pipe"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+@pytest.mark.parametrize("what", ["image", "manifest", "crop", "batch"])
+def test_what_is_oversized_is_refused_under_a_memory_cap(exported, stills, tmp_path, what):
+    model, source, options = exported("plain")[1].path, stills, []
+    if what == "image":
+        source = tmp_path / "huge.ppm"
+        source.write_bytes(b"P6 60000 60000 255 ")
+    elif what == "batch":
+        model, options = exported("mobilenetv3")[1].path, ["--batch-size", 1024]
+        for index in range(1024):
+            os.link(stills / "frame0.png", stills / f"copy{index}.png")
+    else:
+        manifest = (model := shutil.copytree(model, tmp_path / "copy")) / "manifest.json"
+        content = json.loads(manifest.read_text())
+        content["preprocessing"] |= {"size_hw": [4096, 4096], "resize_hw": [4096, 4096]}
+        manifest.write_text(json.dumps(content))
+        if what == "manifest":
+            os.truncate(manifest, 8 << 30)
+
+    def cap():
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # each thread reserves some
+        resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+
+    result = acclimate("run", model, source, "--method", "none", *options, preexec_fn=cap)
+    expected = {"image": "pixels", "manifest": "32 MB", "crop": "size_hw", "batch": "--batch-size"}
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert expected[what] in result.stderr.splitlines()[-1]
+
+
+def test_help_loads_no_heavy_library():
+    script = "import sys, acclimate.cli.main; print({'numpy', 'onnx', 'PIL'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

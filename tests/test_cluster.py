@@ -40,20 +40,19 @@ def by_source(lines):
     }
 
 
-def dark_copies(frames, folder, count):
-    """Varied enough for `auto` to learn from."""
+def copies(frames, folder, count):
     folder.mkdir()
     for index in range(count):
         if index < len(frames):
-            Image.fromarray(frames[index] // 4).save(folder / f"{index}.png")
+            Image.fromarray(frames[index]).save(folder / f"{index}.png")
         else:
             os.link(folder / f"{index % len(frames)}.png", folder / f"{index}.png")
 
 
 def test_lockstep_equals_a_plain_run_on_a_cluster_that_stays_on_loopback(bundle, frames, tmp_path):
-    dark_copies(frames, tmp_path / "dark", 100)
+    copies(frames, tmp_path / "many", 100)
     write_video(tmp_path / "clip.mov", frames)
-    arguments = "run", bundle.path, "dark", "clip.mov", "dark/0.png", "dark/1.png", "--lockstep"
+    arguments = "run", bundle.path, "many", "clip.mov", "many/0.png", "many/1.png", "--lockstep"
     plain = records(acclimate(*arguments, cwd=tmp_path).stdout)
     with started(*arguments, "--ray", "local", "-o", "out.jsonl", cwd=tmp_path) as run:
         next(line for line in run.stderr if "serves with" in line)
@@ -72,7 +71,7 @@ def test_lockstep_equals_a_plain_run_on_a_cluster_that_stays_on_loopback(bundle,
 def test_a_killed_nodes_sources_resume_on_the_other(two_nodes, bundle, frames, tmp_path):
     cluster, nodes = two_nodes
     for name in "ab":
-        dark_copies(frames, tmp_path / name, 1500)
+        copies(frames, tmp_path / name, 1500)
     port = rtsp.free_port()
     sources = ["a", "b", f"c={rtsp.url(port, 'c')}", f"d={rtsp.url(port, 'c')}"]
     options = ["--ray", cluster.address, "--lockstep", "--state", "state", "--view", 0]

@@ -4,6 +4,7 @@ import base64
 import json
 import signal
 import subprocess
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -18,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from acclimate import Classifier, LiveView
 from acclimate.errors import InputError
 from tests.rtsp import program
-from tests.running import EAGER, acclimate, announced_url, eventually, started
+from tests.running import EAGER, announced_url, eventually, started
 
 MARKUP = '<img src=x onerror="document.title=1">\n"'
 TOKEN = "0123456789abcdef"
@@ -181,7 +182,9 @@ def test_the_demos_weather_changes_from_the_page(browser, bundle, stills, tmp_pa
 
 
 def test_the_demo_ends_by_itself_with_a_summary_and_a_plot(bundle, tmp_path):
-    result = acclimate("demo", "--model", bundle.path, cwd=tmp_path, stdin=subprocess.DEVNULL)
+    unpaced = "from acclimate.cli import demo, main; demo._FASTEST_RATE = 1e6; main.main()"
+    command = [sys.executable, "-c", unpaced, "demo", "--model", bundle.path]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     rows = [line.split() for line in result.stdout.splitlines()[2:7]]
     assert [row[0] for row in rows] == ["clear", "noise", "fog", "blur", "night"]
     assert rows[0][2] == "100%"

@@ -49,6 +49,8 @@ class Bundle:
             raise self._damaged(f"it has no {error}") from error
         except safetensors.SafetensorError as error:
             raise self._damaged(first_line(error)) from error
+        if (size := self.reference.frames.shape[1:3]) != self.manifest.preprocessing.size_hw:
+            raise self._damaged(f"{MANIFEST_FILE} has another size_hw than the graphs' {size}")
         named, classes = len(self.manifest.class_names), self.reference.logits.shape[-1]
         if named != classes:
             raise self._damaged(f"{MANIFEST_FILE} has {named} class names for {classes} classes")

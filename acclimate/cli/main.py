@@ -37,3 +37,6 @@ def main() -> None:
     except AcclimateError as error:
         console.print(f"error: {error}", style="red")
         sys.exit(1)
+    except MemoryError:
+        console.print("error: memory ran out. A lower --batch-size needs less", style="red")
+        sys.exit(1)

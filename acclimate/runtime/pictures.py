@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError, first_line
@@ -12,6 +12,7 @@ from acclimate.graph.structure import Array
 
 Picture = Image.Image | Array
 
+MAX_PIXELS = 178_000_000  # where Pillow stops opening files
 # Told by content, not by name. Pillow's other readers include one that runs Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
 
@@ -35,6 +36,7 @@ def read_still(path: Path, preprocessing: Preprocessing) -> Array:
 def prepare(picture: Picture, preprocessing: Preprocessing) -> Array:
     """Resize and crop as the model's own evaluation does."""
     if isinstance(picture, Image.Image):
+        _check_area(*picture.size)
         image = _as_displayed(picture)
     elif not isinstance(picture, np.ndarray):
         raise InputError(
@@ -46,15 +48,24 @@ def prepare(picture: Picture, preprocessing: Preprocessing) -> Array:
             f"got {picture.dtype} shaped {picture.shape}"
         )
     else:
+        _check_area(picture.shape[1], picture.shape[0])
         image = Image.fromarray(picture)
     resample = Image.Resampling[preprocessing.interpolation.upper()]
     box = _crop_box(image.width, image.height, preprocessing)
     return np.asarray(image.resize(preprocessing.size_hw[::-1], resample, box))
 
 
+def _check_area(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(
+            f"a frame may have up to {MAX_PIXELS // 10**6} megapixels, and is {width} x {height}"
+        )
+
+
 def _as_displayed(image: Image.Image) -> Image.Image:
     """Upright 8-bit RGB, with white behind what is transparent."""
-    image = ImageOps.exif_transpose(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a copy
+        image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         raise InputError("floating-point pixels have no fixed range; save them as 8 or 16 bits")
     if image.mode.startswith("I"):

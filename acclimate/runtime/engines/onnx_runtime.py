@@ -34,7 +34,12 @@ class OnnxRuntimeEngine(Engine):
         binding.bind_cpu_input(self._graph.input.name, frames)
         for name in outputs:
             binding.bind_output(name, self._device)
-        self._session.run_with_iobinding(binding)
+        try:
+            self._session.run_with_iobinding(binding)
+        except Exception as error:
+            lacks_memory = "alloc" in str(error).lower()
+            cause = "memory ran out: lower --batch-size" if lacks_memory else first_line(error)
+            raise EngineError(f"ONNX Runtime failed on {len(frames)} frames: {cause}") from error
         return list(binding.copy_outputs_to_cpu())
 
     def refresh(self, weights: Mapping[str, Array]) -> None:
@@ -52,7 +57,7 @@ class OnnxRuntimeEngine(Engine):
             if (value.dtype.kind == "f" or value.dtype == np.int8) and value.size > 16
         }
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # its errors are raised as well
         # Left to itself it starts a thread on every core, even those that the process may not use.
         if usable_cores() != os.cpu_count():
             options.intra_op_num_threads = usable_cores()
