@@ -23,7 +23,7 @@ from acclimate.runtime.pictures import read_still
 from acclimate.runtime.sources import Source
 from acclimate.runtime.swap import EnginePool, SwappingEngine
 
-FRAME_COUNT, BATCH, ROUNDS = 128, 8, 7
+FRAME_COUNT, BATCH, ROUNDS = 128, 8, 5
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -44,14 +44,34 @@ def compare(
 def pipeline_against_bare_session(bundle: Bundle, files: list[str], frames: np.ndarray) -> None:
     model = bundle.graph("classifier").to_onnx().SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    rivals = {"ONNX Runtime": lambda batch: session.run([LOGITS], {FRAMES: batch})}
+    rivals |= openvino_runners(model)
     batches = np.split(frames, len(frames) // BATCH)
     with Classifier(bundle, method="none", engine="onnxruntime") as classifier:
-        compare(
-            "Method none from JPEG files, against a bare session on decoded frames",
-            len(frames),
-            lambda: list(classifier.run(*files)),
-            lambda: [session.run([LOGITS], {FRAMES: batch}) for batch in batches],
-        )
+        for name, run in rivals.items():
+            compare(
+                f"Method none from JPEG files, against bare {name} on decoded frames",
+                len(frames),
+                lambda: list(classifier.run(*files)),
+                lambda run=run: [run(batch) for batch in batches],
+            )
+
+
+def openvino_runners(model: bytes) -> dict[str, Callable[[np.ndarray], object]]:
+    """If it is installed. On a CPU that has bfloat16, its default is not FP32."""
+    try:
+        import openvino
+    except ImportError:
+        print("OpenVINO is not installed")
+        return {}
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape([BATCH, *(side.get_length() for side in list(graph.input().partial_shape)[1:])])
+    usual = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    return {
+        f"OpenVINO in {name}": core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": name})
+        for name in dict.fromkeys(["f32", usual])
+    }
 
 
 def pruned_against_masked(bundle: Bundle, frames: np.ndarray) -> None:

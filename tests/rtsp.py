@@ -39,10 +39,10 @@ def pattern(size):
 
 
 @contextmanager
-def rtsp_server(folder, port, cameras):
+def rtsp_server(folder, port, cameras, **settings):
     """`cameras` has FFmpeg's input arguments for each path. Yields the server's process."""
     actions = [{"action": "read"}, {"action": "publish"}]
-    settings = {
+    settings |= {
         "rtspAddress": f"127.0.0.1:{port}",
         "rtspTransports": ["tcp"],
         "authInternalUsers": [{"user": "admin", "pass": PASSWORD, "permissions": actions}],

@@ -160,10 +160,23 @@ def test_tls_is_refused_until_the_certificate_is_trusted(frozen, tmp_path, monke
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
-    with http_camera(tmp_path, tls) as url:
+    port = rtsp.free_port()
+    secure = {
+        "rtspEncryption": "optional",
+        "rtspsAddress": f"127.0.0.1:{port}",
+        "rtspServerKey": "key.pem",
+        "rtspServerCert": "cert.pem",
+    }
+    with (
+        http_camera(tmp_path, tls) as url,
+        rtsp.rtsp_server(tmp_path, rtsp.free_port(), {}, **secure),
+    ):
+        rtsps = f"rtsps://localhost:{port}/a"
         assert first(frozen, f"{url}/mjpeg").error
+        assert "401" not in first(frozen, rtsps).error
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
         assert first(frozen, f"{url}/mjpeg").prediction
+        assert "401" in first(frozen, rtsps).error  # it got as far as the login
 
 
 @pytest.mark.parametrize("end", ["", " ! videoconvert ! video/x-raw, format=BGR ! appsink drop=1"])
