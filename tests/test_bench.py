@@ -23,7 +23,7 @@ from acclimate.bench.metrics import auroc, calibration_error, estimate, pareto_f
 from acclimate.bench.presets import PRESETS, load_preset
 from acclimate.errors import InputError
 from tests import nets
-from tests.test_cli import acclimate, records, started
+from tests.running import acclimate, records, started
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans()), min_size=1))

@@ -27,7 +27,7 @@ from acclimate.runtime.engines.int8 import RequantizingEngine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.self_check import relative_difference
 from tests import nets
-from tests.test_cli import acclimate, records
+from tests.running import acclimate, records
 
 PICTURES = probe_frames((36, 36), 500)
 

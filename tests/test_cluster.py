@@ -80,8 +80,9 @@ def test_a_killed_nodes_sources_resume_on_the_other(two_nodes, bundle, frames, t
         return [line for line in by_source(written(tmp_path)).get(source, []) if line["label"]]
 
     with (
+        (tmp_path / "out.jsonl").open("w") as output,  # where Ray would print its own news
         rtsp.rtsp_server(tmp_path, port, {"c": rtsp.pattern("64x48")}),
-        started("run", bundle.path, *sources, *options, "-o", "out.jsonl", cwd=tmp_path) as run,
+        started("run", bundle.path, *sources, *options, cwd=tmp_path, stdout=output) as run,
     ):
         view = announced_url(run)
         eventually(lambda: all(lines(s) for s in "cd") and lines("b") and lines("b")[-1]["version"])

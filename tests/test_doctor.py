@@ -1,5 +1,5 @@
 from acclimate import doctor
-from tests.test_cli import acclimate
+from tests.running import acclimate
 
 
 def test_doctor_checks_the_engines_that_can_run():

@@ -78,16 +78,17 @@ def _measure_apart(
 ) -> Measurement:
     """In a new process, so that no cell inherits another's memory or threads."""
     context = multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_cell_main, args=(sender, cell, bundle, engine, stream))
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_cell_main, args=[theirs])
     process.start()
-    sender.close()
+    theirs.close()
     done = 0
     try:
-        while isinstance(message := receiver.recv(), int):
+        ours.send((cell, bundle, engine, stream))
+        while isinstance(message := ours.recv(), int):
             advance(message - done)
             done = message
-    except EOFError:
+    except (EOFError, ConnectionError):
         process.join()
         raise AcclimateError(
             f"the process for {cell.method} ended with status {process.exitcode}"
@@ -103,19 +104,18 @@ def _measure_apart(
     return message
 
 
-def _cell_main(
-    sender: Connection, cell: Cell, bundle: Bundle, engine: EngineChoice, stream: list[StreamFrame]
-) -> None:
+def _cell_main(parent: Connection) -> None:
     # The parent answers Ctrl-C, and then has this process close its sidecar and leave.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    cell, bundle, engine, stream = parent.recv()
     reported = time.monotonic()
 
     def report_position(position: int) -> None:
         nonlocal reported
         if time.monotonic() - reported > 0.5:
             reported = time.monotonic()
-            sender.send(position)
+            parent.send(position)
 
     try:
         result: Measurement | AcclimateError = measure(
@@ -124,4 +124,4 @@ def _cell_main(
     except AcclimateError as error:
         result = error
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    sender.send(result)
+    parent.send(result)

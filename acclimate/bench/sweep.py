@@ -82,7 +82,6 @@ def run_sweep(
             bundle = with_classes(bundle, classes, Path(scratch))
             dataset = Dataset(data, bundle.manifest)
         recipes = {c.method: _check_fits(c, bundle) for c in sweep.cells(sweep.scenarios[0], 0)}
-        (output / "cells").mkdir(parents=True, exist_ok=True)
         measurements, jobs, paths = {}, {}, {}
         # Seeds outermost, so that an interrupted sweep has every method's first.
         for seed, scenario in itertools.product(range(sweep.seeds), sweep.scenarios):
@@ -96,6 +95,7 @@ def run_sweep(
                     measurements[cell] = msgspec.json.decode(path.read_bytes(), type=Measurement)
                 except (FileNotFoundError, msgspec.DecodeError):
                     jobs[cell] = plan
+        (output / "cells").mkdir(parents=True, exist_ok=True)
         if measurements:
             _log.info("Resuming: %d of %d cells are done", len(measurements), len(paths))
         for cell, measurement in rig.measure(bundle, jobs, progress):

@@ -182,7 +182,8 @@ class Cluster:
         for record in report.log:
             logging.getLogger(record.name).handle(record)
         for camera, state in report.states.items():
-            post.assignments[camera].state = state
+            if camera in post.assignments:
+                post.assignments[camera].state = state
             self._states.keep(camera, state)
         for name, count in _progress(report.results, post.file).items():
             stream = post.assignments[name].stream
@@ -202,16 +203,16 @@ class Cluster:
         if max(losses, self._losses[culprit or ""]) >= _MOST_LOSSES_IN_A_ROW:
             doing = f"reading {culprit}" if culprit else "starting"
             raise ClusterError(f"{_MOST_LOSSES_IN_A_ROW} workers in a row died {doing} ({cause})")
-        _log.warning(
-            "Lost the worker on %s (%s). Its %d sources will resume on another",
-            post.device.host,
-            cause,
-            len(post.assignments),
-        )
-        for assignment in post.assignments.values():
-            (self._waiting_files if assignment is post.file else self._waiting_live).appendleft(
-                assignment
+        if post.assignments:
+            _log.warning(
+                "Lost the worker on %s (%s). Its %d sources will resume on another",
+                post.device.host,
+                cause,
+                len(post.assignments),
             )
+        for assignment in post.assignments.values():
+            waiting = self._waiting_files if assignment is post.file else self._waiting_live
+            waiting.appendleft(assignment)
         self._lost = total([self._lost, post.tally])
         self._posts[self._posts.index(post)] = self._start(post.device, losses)
 

@@ -6,7 +6,7 @@ import secrets
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -65,7 +65,9 @@ def connected(address: str) -> Iterator[Any]:
     signal.signal(signal.SIGTERM, on_sigterm)
     ray = import_ray()
     try:
-        yield ray
+        # Ray prints its news there, and would put it among the results.
+        with redirect_stdout(sys.stderr):
+            yield ray
     finally:
         ray.shutdown()
 

@@ -115,10 +115,10 @@ def _with_splits(graph: Graph) -> Graph:
     shapes, graph = shapes_of(graph), graph.copy()
     for source, readers in graph.consumers().items():
         spans = {}
-        for node in readers if source in shapes else ():
+        for node in (node for node in readers if node.op == "Slice" and source in shapes):
             bounds = [graph.constants.get(name, np.empty(0)).tolist() for name in node.inputs[1:]]
-            match node.op, bounds:
-                case "Slice", [[start], [end], [axis]] | [[start], [end], [axis], [1]]:
+            match bounds:
+                case [[start], [end], [axis]] | [[start], [end], [axis], [1]]:
                     spans[node] = axis, range(shapes[source][axis])[start:end]
         axes = {axis for axis, _ in spans.values()}
         if len(spans) < 2 or len(axes) > 1:

@@ -89,11 +89,15 @@ def _loaders(
 
 
 def is_media(file: str) -> bool:
-    return Path(file).suffix.lower() in STILL_SUFFIXES or is_video(file)
+    return _suffix(file) in STILL_SUFFIXES or is_video(file)
 
 
 def is_video(file: str) -> bool:
-    return Path(file).suffix.lower() in VIDEO_SUFFIXES
+    return _suffix(file) in VIDEO_SUFFIXES
+
+
+def _suffix(file: str) -> str:
+    return os.path.splitext(file)[1].lower()  # noqa: PTH122 (several times quicker)
 
 
 def _media_files(root: str) -> list[str]:
