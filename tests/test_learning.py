@@ -183,11 +183,14 @@ def test_a_memory_cap_changes_no_result(exported, frames, name):
     with pytest.raises(InputError, match="lower --buffer-size"):
         for cap in np.geomspace(1e8, 1e5, 40):
             objective = Objective(*parts, memory_cap=cap)
-            if (plan := tuple(objective.recompute_until)) not in plans:
+            if (plan := tuple(objective.recompute_until[None])) not in plans:
                 plans.add(plan)
                 np.testing.assert_equal(nets.updated(Learner(objective), frames), expected)
     assert () in plans
     assert len(plans) > 1
+    assert tuple(
+        Objective(*parts, memory_cap=1e8, memory_goal=1).recompute_until[None]
+    ) in plans - {()}
 
 
 @pytest.mark.parametrize("method", ["tent", "pl", "eta"])
@@ -273,6 +276,6 @@ def test_progress_holds_all_of_a_streams_steps_and_their_schedule(bundle, frames
 def test_a_memory_cap_changes_no_blended_step(bundle, frames):
     parts = bundle.graph("trainable"), bundle.manifest.norms, recipe(bundle, "auto")
     whole, recomputing = Objective(*parts), Objective(*parts)
-    recomputing.recompute_until = whole._program.cut_points[4::3]
+    recomputing.recompute_until[None] = whole._program.cut_points[4::3]
     lessons = [Lesson(frames, Blend(0.5, np.full(4, 0.3)))]
     np.testing.assert_equal(*(Learner(o).update(lessons).tensors for o in (whole, recomputing)))

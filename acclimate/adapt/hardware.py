@@ -1,6 +1,7 @@
 """Sets up the sidecar's process and its learner for the device that they run on."""
 
 import ctypes
+import math
 import platform
 
 import psutil
@@ -14,6 +15,8 @@ from acclimate.graph.structure import Graph
 
 # A Jetson's one memory also holds the system, both processes' libraries and the engines.
 _MEMORY_SHARE = 0.35
+# On a CPU, running parts of FlatEM's FP32 passes twice costs little time and saves much memory.
+_FLATEM_GOAL_BYTES = 2.4e9
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -31,15 +34,20 @@ def learner_for_this_machine(setup: Setup) -> Learner:
         raise SidecarError(
             "its PyTorch can't use the GPU. Install one that can, or pass --sidecar-device cpu"
         )
+    cap = settings.memory_gb * 1e9 if settings.memory_gb else _MEMORY_SHARE * memory
+    is_frugal = (settings.device, setup.recipe.step, settings.memory_gb) == ("cpu", "flatem", None)
     objective = Objective(
         graph,
         setup.norms,
         setup.recipe,
         settings.device,
         reduced=reduced if settings.mixed_precision else None,
-        memory_cap=settings.memory_gb * 1e9 if settings.memory_gb else _MEMORY_SHARE * memory,
+        memory_cap=cap,
+        memory_goal=_FLATEM_GOAL_BYTES if is_frugal else math.inf,
     )
-    if settings.device == "cpu" and not (settings.memory_gb or objective.recompute_until):
+    has_room = is_frugal and cap > 2 * _FLATEM_GOAL_BYTES
+    has_room |= not any(objective.recompute_until.values())
+    if settings.device == "cpu" and has_room and not settings.memory_gb:
         _keep_freed_memory()
     return Learner(objective)
 

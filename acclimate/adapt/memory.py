@@ -17,9 +17,17 @@ _WORKING_COPIES = 3
 
 
 def plan_recomputation(
-    program: Program, probe: Tensor, parameters: Mapping[str, Tensor], batch_size: int, cap: float
+    program: Program,
+    probe: Tensor,
+    parameters: Mapping[str, Tensor],
+    batch_size: int,
+    cap: float,
+    goal: float,
 ) -> list[int]:
-    """The `recompute_until` with the longest segments that fits `cap` bytes. `probe` is a batch."""
+    """The `recompute_until` with the longest segments that meets `goal`, or else the leanest.
+
+    It must fit `cap`. Both are in bytes, and `probe` is a batch.
+    """
     kept, sizes = _bytes_by_step(program, probe, parameters)
     weights = sum(tensor.nbytes for tensor in program.constants.values())
 
@@ -31,11 +39,11 @@ def plan_recomputation(
         return weights + (most + _WORKING_COPIES * max(sizes)) * batch_size / len(probe)
 
     plans = [_segments(program.cut_points, kept, sum(kept) / count) for count in range(1, 17)]
-    for cuts in plans:
-        if peak(cuts) <= cap:
-            return cuts
+    leanest = min(plans, key=peak)
+    if peak(leanest) <= cap:
+        return next((cuts for cuts in plans if peak(cuts) <= min(cap, goal)), leanest)
     raise InputError(
-        f"an update on {batch_size} frames needs {min(map(peak, plans)) / 1e9:.2g} GB, and the "
+        f"an update on {batch_size} frames needs {peak(leanest) / 1e9:.2g} GB, and the "
         f"sidecar may use {cap / 1e9:.2g} GB: lower --buffer-size or raise --sidecar-memory"
     )
 

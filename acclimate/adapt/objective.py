@@ -1,7 +1,8 @@
 """The model as a function of one flat parameter vector, and the direction in which to move it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, repeat
 
 import numpy as np
@@ -51,8 +52,12 @@ class Objective:
         *,
         reduced: torch.dtype | None = None,
         memory_cap: float | None = None,
+        memory_goal: float = math.inf,
     ) -> None:
-        """Passes that can bear it run in the type `reduced`. `memory_cap` is in bytes."""
+        """Passes that can bear it run in the type `reduced`.
+
+        It must fit `memory_cap`, and comes as near to `memory_goal` as it can. Both are in bytes.
+        """
         self.recipe, self._reduced = recipe, reduced
         self._program = Program(graph, [LOGITS], device)
         self.device = self._program.device
@@ -68,13 +73,17 @@ class Objective:
         self.statistics = Flat([n for layer in norms for n in layer.statistics], self._program)
         self._batch_statistics = BatchStatistics(graph, norms, self._program.constants)
         self.no_prediction = self.parameters.source.new_zeros(graph.outputs[0].shape)
-        self.recompute_until: list[int] = []
+        # For passes in each type that is used. None is FP32.
+        types = {reduced, *([None] if recipe.step == "flatem" else [])}
+        self.recompute_until: dict[torch.dtype | None, list[int]] = {kind: [] for kind in types}
         if memory_cap is not None and recipe.step != "statistics-only":
             probe = torch.zeros(2, *graph.input.shape, dtype=torch.uint8, device=device)
             views = self.parameters.views(self.parameters.source.clone().requires_grad_())
-            self.recompute_until = plan_recomputation(
-                self._program, probe, views, recipe.buffer_size, memory_cap
-            )
+            for kind in types:
+                with self._autocast(kind):
+                    self.recompute_until[kind] = plan_recomputation(
+                        self._program, probe, views, recipe.buffer_size, memory_cap, memory_goal
+                    )
 
     def direction(
         self,
@@ -155,18 +164,18 @@ class Objective:
         *,
         exact: bool = False,
     ) -> Tensor:
-        mixed = self._reduced is not None and not exact
-        # Autocast's cache of cast weights can't be part of a CUDA graph.
-        autocast = (
-            torch.autocast(self.device.type, self._reduced, cache_enabled=False)
-            if mixed
-            else nullcontext()
-        )
-        with autocast:
+        kind = None if exact else self._reduced
+        with self._autocast(kind):
             return self._program(
                 frames,
                 tensors,
                 batch_momentum=momentum,
-                recompute_until=self.recompute_until,
+                recompute_until=self.recompute_until[kind],
                 observe=observe,
             )[0]
+
+    def _autocast(self, kind: torch.dtype | None) -> AbstractContextManager[object]:
+        # Its cache of cast weights can't be part of a CUDA graph.
+        return (
+            torch.autocast(self.device.type, kind, cache_enabled=False) if kind else nullcontext()
+        )

@@ -16,7 +16,10 @@ from acclimate.errors import SidecarError
 _START = "import sys; sys.path[:] = sys.argv[1:]; from acclimate.adapt.worker import main; main()"
 
 # glibc's caches of small blocks pin the gaps between freed tensors, and add 40% to the peak.
-_ALLOCATOR_SETTINGS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+# Huge pages save page faults. PyTorch's own switch for them aligns tensors, and widens the gaps.
+_ALLOCATOR_SETTINGS = {
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+}
 
 # With a request to answer, and no CPU time used.
 MOST_IDLE_SECONDS = 20

@@ -17,7 +17,6 @@ import numpy as np
 from acclimate.adapt.messages import Request, Setup, Update
 from acclimate.errors import SidecarError, first_line
 
-_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -60,8 +59,6 @@ def _listen(inbox: queue.SimpleQueue[Any]) -> None:
 
 def _serve(inbox: queue.SimpleQueue[Any], reply: Callable[[object], None]) -> None:
     setup: Setup = inbox.get()
-    if _HUGE_PAGES.exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch's own switch for them
     # Imported this late so that a parent which ends meanwhile is noticed.
     from acclimate.adapt.hardware import learner_for_this_machine
 
