@@ -83,14 +83,14 @@ class Classifier:
             if not isinstance(state, States):
                 state = States() if state is None else StateFolder(state, bundle)
             stack.callback(state.close)
-            # First, so that it loads PyTorch while the engines are built.
-            sidecar = recipe and stack.enter_context(closing(Sidecar(bundle, recipe, settings)))
             pool = stack.enter_context(closing(EnginePool(bundle, self.engine.open_classifier)))
             stack.callback(self._close_cameras)
             learning = None
-            if recipe and sidecar:
+            if recipe:
                 has_odp = recipe.max_odp_degrees is not None
                 odp = stack.enter_context(self.engine.open_odp(bundle)) if has_odp else None
+                # Last, as loading PyTorch would slow down all that the first frame waits for.
+                sidecar = Sidecar(bundle, recipe, settings)
                 learning = Learning(bundle, recipe, sidecar, odp, lockstep=lockstep, seed=seed)
                 stack.callback(learning.close)
             self._shared = Shared(

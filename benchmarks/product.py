@@ -167,7 +167,7 @@ def ray(work: Path, photos: list[str]) -> None:
     source = inputs.linked_photos(work, photos, 500)
     arguments = "run", EFFICIENTNET, source, source, "--method", "none"
     pairs = [
-        (command(*arguments).rate, command(*arguments, "--ray", "local").rate) for _ in range(3)
+        (command(*arguments).rate, command(*arguments, "--ray", "local").rate) for _ in range(5)
     ]
     print(f"Frames/s, plain and on Ray: {json.dumps(pairs)}")
     few, many = (
