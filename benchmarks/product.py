@@ -170,15 +170,19 @@ def ray(work: Path, photos: list[str]) -> None:
         (command(*arguments).rate, command(*arguments, "--ray", "local").rate) for _ in range(5)
     ]
     print(f"Frames/s, plain and on Ray: {json.dumps(pairs)}")
-    few, many = (
-        command("run", inputs.own_model(work), folder, "--method", "none", "--ray", "local")
-        for folder in (source, inputs.linked_photos(work, photos, 30_500))
-    )
-    frames = 30_000
-    print(
-        f"The collector: {1e6 * (many.cpu_seconds - few.cpu_seconds) / frames:.0f} µs of CPU a "
-        f"frame, at {many.rate:.0f} frames/s from one worker"
-    )
+
+    def extra_cost(model: object, counts: tuple[int, int]) -> tuple[float, float]:
+        """The collector's CPU time for the longer run's extra frames, and how long they took."""
+        few, many = (
+            command("run", model, folder, "--method", "none", "--ray", "local")
+            for folder in (inputs.linked_photos(work, photos, count) for count in counts)
+        )
+        return many.cpu_seconds - few.cpu_seconds, counts[1] / many.rate - counts[0] / few.rate
+
+    cpu, _ = extra_cost(inputs.own_model(work), (500, 30_500))
+    print(f"A frame costs the collector {1e6 * cpu / 30_000:.0f} µs")
+    cpu, taken = extra_cost(RESNET, (100, 1000))
+    print(f"A worker with few frames costs it {cpu / taken:.1%} of a core")
 
 
 def main(work: str, photos: str, *parts: str) -> None:
