@@ -92,11 +92,13 @@ def test_a_killed_nodes_sources_resume_on_the_other(two_nodes, bundle, frames, t
         eventually(lambda: len(lines("a")) == len(lines("b")) == 1500, pause=1)
         counts = {source: len(lines(source)) for source in "cd"}
         eventually(lambda: all(len(lines(source)) > counts[source] for source in "cd"), pause=0.5)
-        metrics = urllib.request.urlopen(f"{view}metrics").read().decode()
+        up = [f'acclimate_camera_up{{camera="{name}"}} 1.0'.encode() for name in "cd"]
+        eventually(
+            lambda: set(up) <= set(urllib.request.urlopen(f"{view}metrics").read().split(b"\n"))
+        )
         run.send_signal(signal.SIGTERM)
         log = run.communicate(timeout=60)[1]
     assert (run.returncode, log.count("Lost the worker")) == (0, 1)
-    assert all(f'acclimate_camera_up{{camera="{name}"}} 1.0' in metrics for name in "cd")
     for source in "ab":
         assert [line["frame"] for line in lines(source)] == list(range(1500))
         versions = [line["version"] for line in lines(source)]

@@ -188,9 +188,8 @@ def test_a_memory_cap_changes_no_result(exported, frames, name):
                 np.testing.assert_equal(nets.updated(Learner(objective), frames), expected)
     assert () in plans
     assert len(plans) > 1
-    assert tuple(
-        Objective(*parts, memory_cap=1e8, memory_goal=1).recompute_until[None]
-    ) in plans - {()}
+    frugal = Objective(*parts, memory_cap=1e8, memory_goal=1)
+    assert len(frugal.recompute_until[None]) >= max(map(len, plans))
 
 
 @pytest.mark.parametrize("method", ["tent", "pl", "eta"])

@@ -16,6 +16,7 @@ from acclimate.errors import AcclimateError, ClusterError, first_line
 LOCAL = "local"
 
 _OBJECT_STORE_BYTES = 1 << 30  # Ray would set aside a third of the memory
+_TOKEN = secrets.token_hex(32)  # Ray reads it only once in a process
 
 
 def import_ray() -> Any:
@@ -35,7 +36,7 @@ def private_cluster_settings() -> Iterator[None]:
         RAY_USAGE_STATS_ENABLED="0",
         # Whoever can reach a cluster can run code in it, and so could this machine's other users.
         RAY_AUTH_MODE="token",
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_AUTH_TOKEN=_TOKEN,
     )
     if "ray" in sys.modules and import_ray()._private.ray_constants.ENABLE_RAY_CLUSTER:
         raise ClusterError("Ray is imported already, and would listen on every address")
