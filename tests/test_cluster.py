@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -40,6 +41,13 @@ def by_source(lines):
     }
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def copies(frames, folder, count):
     folder.mkdir()
     for index in range(count):
@@ -57,15 +65,18 @@ def test_lockstep_equals_a_plain_run_on_a_cluster_that_stays_on_loopback(bundle,
     with started(*arguments, "--ray", "local", "-o", "out.jsonl", cwd=tmp_path) as run:
         next(line for line in run.stderr if "serves with" in line)
         family = psutil.Process(run.pid).children(recursive=True)
-        sockets = [c for p in (psutil.Process(run.pid), *family) for c in p.net_connections()]
-        commands = " ".join(word for process in family for word in process.cmdline())
+        sockets, commands = [], ""
+        for process in (psutil.Process(run.pid), *family):
+            with suppress(psutil.NoSuchProcess):
+                sockets += process.net_connections()
+                commands += " ".join(process.cmdline())
         assert run.communicate(timeout=200)[1].count("Traceback") == 0
     assert by_source(written(tmp_path)) == by_source(plain)
     assert any(line["version"] for line in plain)
     hosts = {end.ip.removeprefix("::ffff:") for c in sockets for end in (c.laddr, c.raddr) if end}
     assert {"127.0.0.1"} <= hosts <= {"127.0.0.1", "::1"}
     assert "UsageStats" not in commands
-    eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+    eventually(lambda: all(map(has_ended, family)))
 
 
 def test_a_killed_nodes_sources_resume_on_the_other(two_nodes, bundle, frames, tmp_path):

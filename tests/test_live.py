@@ -184,10 +184,12 @@ def test_a_pipeline_keeps_its_colours_and_leaves_no_process(frozen, end):
     rtsp.program("gst-launch-1.0")
     source = "videotestsrc is-live=true pattern=solid-color foreground-color=0xffdc781e"
     caps = "'video/x-raw,width=(int)1280,height=720,framerate=10/1'"
+    others = set(psutil.Process().children())
     with closing(frozen.run(f"{source} ! {caps}{end}")) as results:
         assert all(result.prediction for result in islice(results, 2))
         np.testing.assert_allclose(frozen.status().cameras[0].picture[16, 16], ORANGE, atol=6)
-    eventually(lambda: not any("gst" in child.name() for child in psutil.Process().children()))
+        (pipeline,) = set(psutil.Process().children()) - others
+    eventually(lambda: not pipeline.is_running())
 
 
 def test_a_broken_pipeline_and_a_missing_device_say_why(frozen):

@@ -12,7 +12,7 @@ from acclimate.bench.corruptions import CORRUPTIONS
 from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError, first_line
 from acclimate.files import cache_folder
-from acclimate.runtime.sources import STILL_SUFFIXES, Source
+from acclimate.runtime.sources import Source, is_video
 
 # Folders that archives wrap the wanted part in, or that name it among other parts.
 _INNER_FOLDERS = {
@@ -134,7 +134,7 @@ def _subfolders(root: Path) -> list[Path]:
 
 
 def _stills(folder: Path) -> list[str]:
-    files = [file for file in Source(folder).files if Path(file).suffix.lower() in STILL_SUFFIXES]
+    files = [file for file in Source(folder).files if not is_video(file)]
     if not files:
         raise InputError(f"the folder {folder} holds no pictures")
     return files
