@@ -22,7 +22,7 @@ from acclimate.runtime.streams import Stream, streams
 from acclimate.runtime.swap import EnginePool
 from acclimate.serving.camera import Camera, Shared
 from acclimate.serving.rota import Rota
-from acclimate.serving.states import StateFolder, States
+from acclimate.serving.states import States, open_states
 from acclimate.serving.status import Status, Tally, total
 
 DEFAULT_CAMERA = "default"
@@ -80,9 +80,7 @@ class Classifier:
         self._ended = Tally()  # of the cameras that are closed
         self._lock, self._closed = threading.RLock(), False
         with ExitStack() as stack:
-            if not isinstance(state, States):
-                state = States() if state is None else StateFolder(state, bundle)
-            stack.callback(state.close)
+            states = stack.enter_context(closing(open_states(state, bundle)))
             pool = stack.enter_context(closing(EnginePool(bundle, self.engine.open_classifier)))
             stack.callback(self._close_cameras)
             learning = None
@@ -97,7 +95,7 @@ class Classifier:
                 choice=self.engine,
                 pool=pool,
                 learning=learning,
-                states=state,
+                states=states,
                 unknown_below=unknown_below,
                 on_decision=on_decision or (lambda _: None),
                 on_gate=on_gate or (lambda _: None),

@@ -67,7 +67,7 @@ def camera(exported, photos):
 def test_a_clean_stream_is_checked_once_and_left_alone(camera):
     assert not camera.serve(camera.stream("clean", frames=256)[0])[1].any()
     assert [(d.verdict, d.reason[:17]) for d in camera.decisions] == [("hold", "there is no shift")]
-    assert camera.adapting.camera()._adapter._stream.learner.passes <= 16
+    assert camera.adapting.camera()._adapter._stream.rounds._learner.passes <= 16
 
 
 def test_clean_scenes_and_a_real_clip_lose_nothing(camera, sample_data):

@@ -74,7 +74,6 @@ class _Stream:
     """What a reset forgets."""
 
     rounds: Rounds
-    learner: RemoteLearner
     room: int  # frames that this round has yet to look at
     next_round_at: float = 0.0
 
@@ -152,12 +151,13 @@ class Adapter:
 
         rounds: Rounds
         if learning.recipe.budget and self._account:
-            # In lock-step, one camera's results mustn't depend on the others.
-            own = Budget(learning.recipe.budget, counted_seconds)
-            rounds = AutoRounds(parts, own.open() if learning.lockstep else self._account)
+            account = self._account
+            if learning.lockstep:  # one camera's results mustn't depend on the others
+                account = Budget(learning.recipe.budget, counted_seconds).open()
+            rounds = AutoRounds(parts, account)
         else:
             rounds = FixedRounds(parts, learning.odp_engine, learning.seed)
-        return _Stream(rounds, learner, rounds.length)
+        return _Stream(rounds, rounds.length)
 
     def _round_is_open(self, stream: _Stream) -> bool:
         if self.paused:

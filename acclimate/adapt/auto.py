@@ -54,7 +54,7 @@ class _Episode:
 
     conditions: Drift = field(default_factory=lambda: Drift(CONDITIONS_SPREAD, threshold=4.5))
     confidence: Drift = field(default_factory=_confidence_drift)  # since the last check
-    resumes: bool = False  # from a saved state, which may well suit it
+    resuming: bool = False  # from a saved state that may well suit it, until the first check
     checks: int = 0
     is_shifted: bool = False
     checked_scenes: list[Scene] | None = None  # by the last check, unless they were varied
@@ -68,7 +68,7 @@ class AutoRounds(Rounds):
     def __init__(self, parts: Parts, budget: Account) -> None:
         super().__init__(parts, REMEMBERED_SCENES)
         self._budget = budget
-        self._episode = _Episode(resumes=self.publisher.version > 0)
+        self._episode = _Episode(resuming=self.publisher.version > 0)
 
     @property
     def length(self) -> int:
@@ -106,7 +106,7 @@ class AutoRounds(Rounds):
             self._learner.wait_until_ready()
             with self._budget.spending():
                 self._check(learns=learns)
-        elif unproven and self.publisher.version and (episode.checks or not episode.resumes):
+        elif unproven and self.publisher.version and not episode.resuming:
             self._decline(f"{_CHANGED}, and the budget is spent")
 
     def _view_is_new(self, scene: Scene) -> bool:
@@ -121,11 +121,10 @@ class AutoRounds(Rounds):
     def _check(self, *, learns: bool) -> None:
         episode, memory, probes = self._episode, self._memory, self._probes()
         # What serves at an episode's start was learned in other conditions.
-        outdated = not (episode.checks or episode.resumes) and self.publisher.version > 0
-        resuming = episode.resumes and not episode.checks
+        outdated = not (episode.checks or episode.resuming) and self.publisher.version > 0
         guard = self._guard(probes, served_counts=not outdated)
         episode.is_shifted = guard.shift > (
-            _SHIFT_ENDS_BELOW if episode.is_shifted or resuming else 1
+            _SHIFT_ENDS_BELOW if episode.is_shifted or episode.resuming else 1
         )
         if not episode.is_shifted:
             memory.scenes = list(probes)
@@ -134,12 +133,13 @@ class AutoRounds(Rounds):
             self._adapt(guard, probes, Ruling("roll back", _CHANGED), steps=learns)
         else:
             fault = guard.judge_served() if self._recipe.guarded else None
-            if resuming and not fault:
+            if episode.resuming and not fault:
                 episode.absorbed = REMEMBERED_SCENES
                 self.publisher.carry_out(Ruling("hold", "the saved state still suits the picture"))
             else:
                 self._adapt(guard, probes, fault, steps=learns)
         episode.checks += 1
+        episode.resuming = False
         episode.checked_scenes = None if guard.is_varied else probes
         episode.confidence = _confidence_drift()
         pause = 0 if self._awaits_confirmation else _FRAMES_FOR_A_PROBE * len(probes)

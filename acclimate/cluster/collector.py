@@ -21,7 +21,7 @@ from acclimate.errors import ClusterError
 from acclimate.models import Model, open_model
 from acclimate.runtime.results import FrameResult, Summary
 from acclimate.runtime.streams import Stream
-from acclimate.serving.states import StateFolder, States
+from acclimate.serving.states import open_states
 from acclimate.serving.status import CameraStatus, Status, Tally, total
 
 # Live cameras never move off a working device, so they wait this long for the slower ones to start.
@@ -66,8 +66,7 @@ class Cluster:
         self._lost = Tally()
         self._began, self._ended, self._first_ready = math.inf, -math.inf, math.inf
         with ExitStack() as stack:
-            self._states = States() if state is None else StateFolder(state, self._bundle)
-            stack.enter_context(closing(self._states))
+            self._states = stack.enter_context(closing(open_states(state, self._bundle)))
             self._ray = stack.enter_context(connected(address))
             self._devices = devices(settings["engine"])
             self._origin = self._ray.put(Origin.here(self._bundle))

@@ -110,3 +110,9 @@ class StateFolder(States):
             yield
         except OSError as error:
             raise StateError(f"can't save states in {self._folder}: {first_line(error)}") from error
+
+
+def open_states(where: str | os.PathLike[str] | States | None, bundle: Bundle) -> States:
+    if isinstance(where, States):
+        return where
+    return States() if where is None else StateFolder(where, bundle)
