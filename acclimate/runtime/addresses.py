@@ -17,7 +17,7 @@ MAX_LENGTH = 4096
 MAX_LISTED = 10_000
 _SCHEMES = ("rtsp", "rtsps", "http", "https")
 _NAMED = re.compile(r"(\w[\w.-]{0,63})=(.+)", re.DOTALL)
-_DEVICE = re.compile(r"[0-9]{1,3}|/dev/video[0-9]+|/dev/v4l/.+")
+_DEVICE = re.compile(r"([0-9]{1,3}|/dev/video[0-9]+|/dev/v4l/[^?]+)(\?.*)?")
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def parse_address(location: Location) -> Address:
     if named := _NAMED.fullmatch(text):
         address = parse_address(named[2])
         return Address(named[1], address.kind, address.target)
-    if _DEVICE.fullmatch(text):
-        return Address(text, "device", text)
+    if device := _DEVICE.fullmatch(text):
+        return Address(device[1], "device", text)
     if re.match(r"\w[\w+.-]*://", text):
         _check_url(text)
         return Address(redacted(text), "url", text)
