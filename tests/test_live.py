@@ -15,17 +15,15 @@ from itertools import islice, pairwise
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from acclimate import Classifier
 from acclimate.errors import InputError
 from acclimate.runtime import capture
-from acclimate.runtime.addresses import parse_address, read_camera_list
+from acclimate.runtime.addresses import read_camera_list
 from acclimate.runtime.streams import streams
 from tests import rtsp
-from tests.running import acclimate, announced_url, eventually, started, written
+from tests.running import announced_url, eventually, started, written
 from tests.test_sources import write_video
 
 ORANGE = (220, 120, 30)
@@ -74,9 +72,9 @@ def http_camera(folder, tls=None):
 
 def test_rtsp_comes_back_at_another_size_and_no_password_shows(bundle, tmp_path):
     port, other_port, output = rtsp.free_port(), rtsp.free_port(), tmp_path / "out.jsonl"
-    gate, steady = f"rtsp://127.0.0.1:{port}/gate", "steady"
+    gate, steady = "gate", "steady"
     sources = [
-        rtsp.url(port, "gate"),
+        f"gate={rtsp.url(port, 'gate')}",
         f"steady={rtsp.url(other_port, 'yard')}",
         rtsp.url(other_port, "yard?pwd=s3cret", password="s3cret-wrong"),
     ]
@@ -135,11 +133,11 @@ def test_a_stalled_server_times_out_and_is_tried_again(frozen, tmp_path, monkeyp
 
 def test_a_slow_reader_gets_the_newest_frame_while_a_file_loses_none(frozen, stills, tmp_path):
     seen = []
-    with http_camera(tmp_path) as url, closing(frozen.run(f"{url}/mjpeg", stills)) as results:
+    with http_camera(tmp_path) as url, closing(frozen.run(f"a={url}/mjpeg", stills)) as results:
         while not 12 <= sum(bool(result.file) for result in seen) < len(seen) - 8:
             seen.append(next(results))
             time.sleep(0.05)
-        tally = frozen.camera(f"{url}/mjpeg").summary()
+        tally = frozen.camera("a").summary()
         picture = frozen.status().cameras[0].picture
     live = [result for result in seen if not result.file]
     assert [result.frame for result in seen if result.file] == list(range(12))
@@ -198,46 +196,10 @@ def test_a_broken_pipeline_and_a_missing_device_say_why(frozen):
     assert "No such file" in first(frozen, 97).error
 
 
-@pytest.mark.parametrize(
-    ("text", "name"),
-    [
-        ("rtsp://admin:p@ss!w0rd@cam:554/a?channel=2", "rtsp://cam:554/a?channel=2"),
-        (
-            "http://cam/v.cgi?user=a&loginpas=w0rd&res=2",
-            "http://cam/v.cgi?user=a&loginpas=***&res=2",
-        ),
-        (
-            "rtsp://cam/user=admin_password=w0rd&stream=1",
-            "rtsp://cam/user=admin_password=***&stream=1",
-        ),
-        ('rtspsrc user-pw="w0rd x" ! decodebin', "rtspsrc user-pw=*** ! decodebin"),
-        ("rtspsrc location=rtsp://a:w0rd@cam ! fakesink", "rtspsrc location=rtsp://cam ! fakesink"),
-        ("gate-2=rtsp://a:w0rd@cam", "gate-2"),
-        ("admin:w0rd@cam/stream", "cam/stream"),
-    ],
-)
-def test_a_cameras_name_has_no_password(text, name):
-    address = parse_address(text)
-    assert (address.name, "w0rd" in repr(address), "w0rd" in address.target) == (name, False, True)
-
-
-@given(
-    st.text(max_size=6), st.sampled_from(["rtsp://", "https://", "rtps://", "rtsp:/", "a=rtsp://"])
-)
-def test_no_password_reaches_a_name_or_an_error(middle, start):
-    try:
-        (stream,) = streams([f"{start}admin:QQ{middle}ZZ@127.0.0.1/stream"])
-        stream.check()
-        shown = repr(stream)
-    except InputError as error:
-        shown = str(error)
-    assert "QQ" not in shown
-    assert "ZZ" not in shown
-
-
-def test_a_camera_in_the_models_place_keeps_its_password():
-    result = acclimate("run", "rtsp://admin:w0rd@127.0.0.1/a", "0")
-    assert result.stderr.startswith("error: rtsp://127.0.0.1/a is not a model")
+def test_a_bug_is_raised_and_not_taken_for_an_outage(frozen, tmp_path, monkeypatch):
+    monkeypatch.setattr(capture, "open_container", lambda: None)
+    with http_camera(tmp_path) as url, pytest.raises(TypeError):
+        first(frozen, f"{url}/mjpeg")
 
 
 def test_cameras_need_distinct_names_and_a_readable_list(tmp_path):

@@ -65,6 +65,14 @@ def test_video_frames_are_rgb_and_timed(tmp_path):
     assert Source(tmp_path / "12:30.mp4").frame_count() == 3
 
 
+def test_a_title_that_is_not_utf_8_is_no_obstacle(tmp_path, frames):
+    write_video(path := tmp_path / "a.mkv", frames[:3])
+    assert b"Lavf" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"caf\xe9"))
+    items = read_all(path)
+    assert (len(items), unreadable(items)) == (3, [])
+
+
 def test_a_phones_rotation_is_honoured(tmp_path):
     upright = np.zeros((2, 32, 32, 3), np.uint8)
     upright[:, :16] = 255

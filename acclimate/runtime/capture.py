@@ -18,7 +18,7 @@ import av
 from acclimate.errors import InputError, first_line
 from acclimate.redaction import redacted
 from acclimate.runtime.addresses import Address
-from acclimate.runtime.video import video_stream
+from acclimate.runtime.video import open_container, video_stream
 
 # Without a picture for this long, the connection is given up.
 TIMEOUT_SECONDS = 10
@@ -52,7 +52,7 @@ class Capture:
                 self._read(container, deliver)
         except (av.ExitError, TimeoutError):
             return f"no picture came for {TIMEOUT_SECONDS} s"
-        except Exception as error:  # FFmpeg's, the system's, and whatever a strange camera causes
+        except (av.FFmpegError, OSError, InputError) as error:
             return redacted(first_line(error))
         return "the stream ended"
 
@@ -135,11 +135,10 @@ def _open_url(address: Address) -> Container:
         "tls_verify": "1",
         "ca_file": ssl.get_default_verify_paths().cafile or "",
     }
-    container = av.open(
+    container = open_container(
         address.target,
         container_options={key: value for key, value in options.items() if value},
         timeout=TIMEOUT_SECONDS,
-        metadata_errors="replace",
     )
     if (container.duration or 0) > av.time_base:
         container.close()

@@ -39,12 +39,15 @@ class LiveFeed:
         self._arrivals = self._taken = first
         self._waiting: list[_Arrival] = []  # the newest frame and the newest outage, at most
         self._outage: str | None = None
+        self._bug: Exception | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
         # A daemon, as a connection attempt can't be interrupted.
-        threading.Thread(target=self._stay_connected, name="acclimate-camera", daemon=True).start()
+        threading.Thread(target=self._run, name="acclimate-camera", daemon=True).start()
 
     def take(self) -> PendingFrame | None:
         """An outage takes a frame's place, as a damaged frame of a video does."""
+        if self._bug:
+            raise self._bug
         with self._lock:
             if not self._waiting:
                 return None
@@ -58,6 +61,13 @@ class LiveFeed:
     def close(self) -> None:
         self._closed.set()
         self._capture.stop()
+
+    def _run(self) -> None:
+        try:
+            self._stay_connected()
+        except Exception as error:  # no outage, so trying again won't help: `take` raises it
+            self._bug = error
+            self._arrived.set()
 
     def _stay_connected(self) -> None:
         backoff = Backoff(_LONGEST_BACKOFF_SECONDS)

@@ -1,8 +1,10 @@
 """Decodes video, and reports damage at the place where it occurs."""
 
+import io
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -15,7 +17,15 @@ from acclimate.runtime.pictures import prepare
 
 MAX_FRAME_PIXELS = 8192 * 8192
 
+# Python 3.10 gets PyAV 17. Before 19, a title that isn't UTF-8 is an error by default.
+_ANY_METADATA = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+
 _per_thread = threading.local()
+
+
+def open_container(source: str | io.RawIOBase, **settings: Any) -> av.container.InputContainer:
+    settings |= _ANY_METADATA
+    return av.open(source, "r", **settings)
 
 
 def count_frames(path: Path) -> int | None:
@@ -47,6 +57,8 @@ def video_stream(container: av.container.InputContainer) -> av.VideoStream:
     if not container.streams.video:
         raise InputError("it has no video stream")
     stream = container.streams.video[0]
+    if not stream.codec_context:
+        raise InputError("FFmpeg has no decoder for its video")
     stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
     return stream
 
@@ -71,4 +83,4 @@ def prepare_frame(frame: av.VideoFrame | InputError, preprocessing: Preprocessin
 
 def _open(path: Path) -> av.container.InputContainer:
     # The prefix keeps a colon in a name from being read as a protocol.
-    return av.open(f"file:{path}", metadata_errors="replace")
+    return open_container(f"file:{path}")
