@@ -97,4 +97,8 @@ def _keeps_channels_apart(
         return shape[2:] == (1, 1)
     if node.op == "Conv":
         return bool(node.attributes.get("group") == channels)
-    return node.op in _POOLS or node.op == "Pad"
+    if node.op == "Pad":
+        # Padding one end of the channels and cutting the other shifts them.
+        pads = graph.constants[node.inputs[1]]
+        return not any(node.inputs[3:]) and not pads[1]
+    return node.op in _POOLS

@@ -68,7 +68,9 @@ class _Matcher:
     def _linear(self, node: Node) -> Node | None:
         product, bias = self._made_by(node.inputs[0], "MatMul"), self._constants.get(node.inputs[1])
         weight = self._constants.get(product.inputs[1]) if product else None
-        if not product or weight is None or bias is None or weight.shape[1:] != bias.shape:
+        if not product or weight is None or bias is None:
+            return None
+        if weight.ndim != 2 or weight.shape[1:] != bias.shape:
             return None
         return Node("Linear", (*product.inputs, node.inputs[1]), node.outputs)
 

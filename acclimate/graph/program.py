@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from acclimate.errors import ModelError
 from acclimate.graph.fusions import Fusion, fuse
 from acclimate.graph.operators import FUSED_OPERATORS, HOST_INPUTS, OPERATORS
+from acclimate.graph.operators.support import check_supported
 from acclimate.graph.structure import Array, Graph, Node
 
 Observer = Callable[[str, Tensor], None]
@@ -40,8 +40,7 @@ class Program:
         *,
         fusion: Fusion | None = "training",
     ) -> None:
-        if unknown := sorted({node.op for node in graph.nodes} - OPERATORS.keys()):
-            raise ModelError(f"the model uses unsupported ONNX operators: {', '.join(unknown)}")
+        check_supported(graph, outputs)
         self.device = torch.device(device)
         self.constants: dict[str, Tensor] = {}
         self._input, self._outputs = graph.input.name, tuple(outputs)
@@ -119,8 +118,9 @@ class Program:
             node, arguments = step.node, list(step.bound)
             for position, name, as_numbers in step.lookups:
                 arguments[position] = values[name].tolist() if as_numbers else values[name]
-            mode = {"batch_momentum": batch_momentum} if node.op == "BatchNormalization" else {}
-            results = step.operator(*arguments, **node.attributes, **mode)
+            if node.op == "BatchNormalization":
+                arguments.append(batch_momentum)
+            results = step.operator(*arguments, **node.attributes)
             results = results if isinstance(results, tuple) else (results,)
             for name, result in zip(node.outputs, results, strict=False):
                 values[name] = result
