@@ -2,9 +2,15 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,10 +23,13 @@ from acclimate import Classifier, MethodOptions, Prediction
 from acclimate.adapt.methods import recipe_for
 from acclimate.bench import clocks
 from acclimate.bench.baseline import EagerMotta
-from acclimate.bench.cells import parse_method
+from acclimate.bench.cells import Measurement, parse_method
 from acclimate.bench.class_mask import with_classes
 from acclimate.bench.metrics import auroc, calibration_error, estimate, pareto_front
 from acclimate.bench.presets import PRESETS, load_preset
+from acclimate.bench.rig import LocalRig, RigSettings
+from acclimate.bench.scenarios import Scenario
+from acclimate.bench.sweep import Sweep, run_sweep
 from acclimate.errors import InputError
 from tests import nets
 from tests.running import acclimate, records, started
@@ -201,3 +210,67 @@ def test_bad_input_is_refused_before_anything_is_written(
     result = acclimate("bench", bundle.path, "--data", labelled, "-o", output, *options.split())
     assert (result.returncode, output.exists()) == (1, False)
     assert message in result.stderr.splitlines()[-1]
+
+
+class CountingRig:
+    """It times nothing, and says which cells it was given."""
+
+    def __init__(self, bundle, precision=None):
+        self.hardware = LocalRig(bundle, RigSettings("onnxruntime", (precision,), None)).hardware
+        self.measured = 0
+
+    def measure(self, bundle, jobs, progress):
+        figures = {field.name: 0 for field in fields(Measurement)} | {"error_over_time": []}
+        for cell in jobs:
+            self.measured += 1
+            yield cell, Measurement(**figures)
+
+
+def cells_measured(bundle, data, output, precision=None, **changes):
+    scenarios = (Scenario(shifts=("clean",)),)
+    usual = {"scenarios": scenarios, "methods": ("tent",), "clocks": ("lockstep",), "seeds": 1}
+    rig = CountingRig(bundle, precision)
+    run_sweep(Sweep(**usual | changes), bundle, rig, str(data), None, output, None)
+    return rig.measured
+
+
+def test_a_cell_is_measured_again_when_its_data_or_settings_change(
+    bundle, labelled, tmp_path, monkeypatch
+):
+    measured = partial(cells_measured, bundle, labelled, tmp_path / "report")
+    photo = next(labelled.glob("*/*.png"))
+    assert (measured(), measured()) == (1, 0)
+    before = photo.stat()
+    photo.write_bytes(photo.read_bytes()[::-1])
+    os.utime(photo, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (measured(), measured()) == (1, 0)
+    assert (measured("fp16"), measured(guarded=False)) == (1, 1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    assert measured() == 1
+    photo.touch()
+    assert measured() == 0
+
+
+def test_a_change_to_the_code_renews_cells_and_frames(labelled, bundle, tmp_path):
+    package = shutil.copytree(Path(clocks.__file__).parents[1], tmp_path / "code/acclimate")
+    script = (
+        "import sys; from pathlib import Path; from acclimate import Bundle\n"
+        "from acclimate.bench import datasets, rendering, rig, scenarios\n"
+        "bundle = Bundle(sys.argv[1])\n"
+        "shot = scenarios.Shot(datasets.Photo(sys.argv[2], 0), 'contrast', 1)\n"
+        "frame = rendering.render([shot], bundle.manifest.preprocessing, lambda: None)[shot]\n"
+        "print(frame.file)\n"
+        "print(rig.LocalRig(bundle, rig.RigSettings(None, (None,), None)).hardware.environment)\n"
+    )
+    command = [sys.executable, "-c", script, bundle.path, next(labelled.glob("*/*.png"))]
+    before = subprocess.check_output(command, cwd=package.parent, text=True).splitlines()
+    with (package / "runtime/prefetch.py").open("a") as file:
+        file.write("# changed\n")
+    after = subprocess.check_output(command, cwd=package.parent, text=True).splitlines()
+    assert [a != b for a, b in zip(before, after, strict=True)] == [True, True]
+    assert Path(before[0]).read_bytes() == Path(after[0]).read_bytes()  # the same seed
+
+
+def test_the_report_stays_out_of_the_data(bundle, labelled):
+    with pytest.raises(InputError, match="would be read as data"):
+        cells_measured(bundle, labelled, next(labelled.iterdir()) / "report")

@@ -105,8 +105,9 @@ def _measure_apart(
 
 
 def _cell_main(parent: Connection) -> None:
-    # The parent answers Ctrl-C, and then has this process close its sidecar and leave.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The parent answers Ctrl-C and SIGHUP, and has this process close its sidecar and leave.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     cell, bundle, engine, stream = parent.recv()
     reported = time.monotonic()
