@@ -10,21 +10,26 @@ import threading
 import time
 import urllib.request
 from contextlib import closing, contextmanager, suppress
+from fractions import Fraction
 from itertools import islice, pairwise
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from acclimate.runtime.video_frames import prepare_frame
 from PIL import Image
 
 from acclimate import Classifier
 from acclimate.errors import InputError
 from acclimate.runtime import capture
-from acclimate.runtime.addresses import read_camera_list
+from acclimate.runtime.addresses import parse_address, read_camera_list
+from acclimate.runtime.pictures import prepare
 from acclimate.runtime.streams import streams
 from tests import rtsp
 from tests.running import announced_url, eventually, started, written
 from tests.test_sources import write_video
+from tests.test_video import SMALL, as_frame, assert_shows_a_square, record, square_on_black, write
 
 ORANGE = (220, 120, 30)
 
@@ -41,9 +46,15 @@ def first(classifier, *sources):
 
 
 class CameraHandler(http.server.SimpleHTTPRequestHandler):
-    """/mjpeg grows with every frame, as no real camera does. Other paths are files."""
+    """/mjpeg grows with every frame, as no real camera does. Other paths are files.
+
+    After a file's path, ?unsized leaves out its length, and ?live also paces it.
+    """
 
     def do_GET(self):
+        path, _, manner = self.path.partition("?")
+        if manner:
+            return self.send_unsized(Path(self.translate_path(path)).read_bytes(), manner == "live")
         if self.path != "/mjpeg":
             return super().do_GET()
         self.send_response(200)
@@ -55,6 +66,15 @@ class CameraHandler(http.server.SimpleHTTPRequestHandler):
                 head = f"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: {file.tell()}"
                 self.wfile.write(f"{head}\r\n\r\n".encode() + file.getvalue() + b"\r\n")
                 time.sleep(0.01)
+
+    def send_unsized(self, content, paced):
+        self.send_response(200)
+        self.end_headers()
+        step = len(content) // 20 + 1
+        with suppress(OSError):
+            for start in range(0, len(content), step):
+                self.wfile.write(content[start : start + step])
+                time.sleep(0.06 * paced)
 
     def log_message(self, *_):
         pass
@@ -146,10 +166,52 @@ def test_a_slow_reader_gets_the_newest_frame_while_a_file_loses_none(frozen, sti
     np.testing.assert_allclose(picture[16, 16], ORANGE, atol=6)
 
 
-def test_a_recording_is_not_taken_for_a_camera(frozen, frames, tmp_path):
-    write_video(tmp_path / "clip.mp4", frames, "libx264", movflags="faststart")
+def connections(address, count):
+    """The frames that each connection in a row gives, and why it ends."""
+    camera = capture.Capture(parse_address(address))
+    for _ in range(count):
+        frames = []
+        yield frames, camera.connect(frames.append)
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "clip.ts", "clip.mkv", "clip.264"])
+def test_a_recording_is_not_taken_for_a_camera(frozen, frames, tmp_path, name):
+    write_video(tmp_path / name, frames, "libx264")
     with http_camera(tmp_path) as url:
-        assert "is a recording" in first(frozen, f"{url}/clip.mp4").error
+        assert "is a recording" in first(frozen, f"{url}/{name}").error
+
+
+def test_a_recording_that_hides_its_length_is_served_once(tmp_path):
+    record(tmp_path / "clip.ts", range(100))
+    with http_camera(tmp_path) as url:
+        (served, _), *later = connections(f"{url}/clip.ts?unsized", 3)
+    assert len(served) > 90
+    assert all(not frames and "is a recording" in cause for frames, cause in later)
+
+
+def test_a_live_stream_that_drops_is_read_again_and_in_its_true_shape(tmp_path):
+    narrow = as_frame(square_on_black(128, 64)[:, ::2])
+    options = {"tune": "zerolatency", "g": "1"}
+    write(tmp_path / "a.ts", [narrow] * 30, sample_aspect_ratio=Fraction(2), options=options)
+    with http_camera(tmp_path) as url:
+        for frames, cause in connections(f"{url}/a.ts?live", 2):
+            assert (len(frames), cause) == (30, "the stream ended")
+            assert_shows_a_square(prepare_frame(frames[-1], SMALL))
+
+
+@pytest.mark.parametrize("size", [(100, 75), (101, 64), (854, 481), (1366, 768)])
+def test_a_pipeline_of_any_size_keeps_its_picture(tmp_path, size):
+    rtsp.program("gst-launch-1.0")
+    picture = Image.new("RGB", size, ORANGE)
+    picture.paste((30, 60, 220), (size[0] // 2 + size[1] // 4, 0, *size))
+    picture.save(tmp_path / "a.png")
+    ((frames, _),) = connections(
+        f"filesrc location={tmp_path}/a.png ! pngdec ! imagefreeze num-buffers=2", 1
+    )
+    assert len(frames) == 2
+    for frame in frames:
+        error = np.abs(prepare_frame(frame, SMALL) - prepare(picture, SMALL).astype(int))
+        assert error.mean() < 4
 
 
 def test_tls_is_refused_until_the_certificate_is_trusted(frozen, tmp_path, monkeypatch):

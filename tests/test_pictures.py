@@ -1,14 +1,18 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from acclimate import Preprocessing
 from acclimate.bundle.reference import probe_frames
 from acclimate.errors import InputError
+from acclimate.runtime import pictures
 from acclimate.runtime.pictures import prepare, read_still
 
 PICTURE = Image.fromarray(probe_frames((48, 64), 1)[0])
@@ -75,6 +79,120 @@ def test_colour_modes_give_the_picture_that_a_viewer_shows(tmp_path):
             tmp_path / name, form
         )
         assert difference(read_still(tmp_path / name, AS_IS), expected).mean() < 1, name
+
+
+GREY = np.asarray(ImageOps.autocontrast(ImageOps.grayscale(PICTURE))).astype(np.uint16)
+
+
+def save_16_bit_colour(path, samples, orientation=1):
+    """Pillow can't write these."""
+    height, width, _ = samples.shape
+    data = samples.astype(">u2").tobytes()
+    if path.suffix == ".ppm":
+        path.write_bytes(f"P6 {width} {height} 65535\n".encode() + data)
+    elif path.suffix == ".png":
+        rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples)
+        with path.open("wb") as file:
+            file.write(b"\x89PNG\r\n\x1a\n")
+            PngImagePlugin.putchunk(
+                file, b"IHDR", struct.pack(">2I5B", width, height, 16, 2, 0, 0, 0)
+            )
+            PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(rows))
+            PngImagePlugin.putchunk(file, b"IEND")
+    else:
+        tags = {256: width, 257: height, 258: 16, 262: 2, 273: 8, 274: orientation, 277: 3}
+        tags |= {278: height, 279: len(data)}
+        entries = b"".join(struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+        directory = struct.pack(">H", len(tags)) + entries + bytes(4)
+        path.write_bytes(b"MM\0*" + struct.pack(">I", 8 + len(data)) + data + directory)
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.ppm"])
+def test_fewer_bits_in_a_16_bit_file(tmp_path, name, bits):
+    Image.fromarray(GREY << bits - 8).save(tmp_path / name)
+    assert difference(read_still(tmp_path / name, AS_IS), GREY[..., None]).max() <= 1
+    save_16_bit_colour(tmp_path / name, np.asarray(PICTURE).astype(np.uint16) << bits - 8)
+    assert difference(read_still(tmp_path / name, AS_IS), PICTURE).max() <= 1
+
+
+def test_a_12_bit_colour_tiff_is_turned_once(tmp_path):
+    save_16_bit_colour(tmp_path / "a.tif", np.rot90(PICTURE).astype(np.uint16) << 4, orientation=6)
+    assert difference(read_still(tmp_path / "a.tif", AS_IS), PICTURE).max() <= 1
+
+
+def test_a_dark_picture_stays_dark_where_its_file_gives_the_range(tmp_path):
+    dark = Image.fromarray(GREY << 2)
+    for chunk, data in [(b"sBIT", b"\x10"), (b"gAMA", struct.pack(">I", 45455))]:
+        (info := PngImagePlugin.PngInfo()).add(chunk, data)
+        dark.save(tmp_path / f"{chunk.decode()}.png", pnginfo=info)
+    dark.save(tmp_path / "16.tif", tiffinfo={281: 65535})
+    dark.save(tmp_path / "12.tif", tiffinfo={281: 4095})
+    (tmp_path / "a.pgm").write_bytes(b"P5 64 48 16383\n" + (GREY << 1).astype(">u2").tobytes())
+    brightest = {path.name: read_still(path, AS_IS).max() for path in tmp_path.iterdir()}
+    assert brightest == {"sBIT.png": 3, "gAMA.png": 3, "16.tif": 3, "12.tif": 63, "a.pgm": 7}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2"])
+def test_white_is_zero_tiff(tmp_path, dtype):
+    # Pillow inverts 8 bits itself as it saves them.
+    stored = GREY if dtype == "u1" else 65535 - GREY * 257
+    Image.fromarray(stored.astype(dtype)).save(tmp_path / "a.tif", tiffinfo={262: 0})
+    assert difference(read_still(tmp_path / "a.tif", AS_IS), GREY[..., None]).max() <= 1
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def icc_profile(kind, space, connection, tag, content):
+    """A version 2 profile with one tag."""
+    header = struct.pack(">I4xI", 144 + len(content), 2 << 24) + kind + space + connection
+    table = struct.pack(">I4s2I", 1, tag, 144, len(content))
+    return header + SRGB[24:128] + table + content
+
+
+def test_an_rgb_profile_is_applied_whatever_its_name(tmp_path):
+    swapped = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    stored = np.array(PICTURE.convert("RGBA"))[..., [2, 1, 0, 3]]
+    stored[:8, :, 3] = 0
+    Image.fromarray(stored).save(tmp_path / "a.png", icc_profile=swapped)
+    shown = read_still(tmp_path / "a.png", AS_IS)
+    assert difference(shown[8:], np.asarray(PICTURE)[8:]).max() <= 2
+    assert shown[:8].min() == 255
+
+
+@pytest.mark.parametrize("stored", [np.uint8(55), np.uint16(55 * 257)])
+def test_a_grey_profile_is_applied(tmp_path, stored):
+    linear = icc_profile(b"mntr", b"GRAY", b"XYZ ", b"kTRC", b"curv" + bytes(8))
+    Image.fromarray(np.full((48, 64), stored)).save(tmp_path / "a.png", icc_profile=linear)
+    assert difference(read_still(tmp_path / "a.png", AS_IS), 128).max() <= 2
+
+
+def test_a_cmyk_profile_is_applied(tmp_path):
+    # Whatever the inks, this press prints a grey whose L* is 50.
+    ramp, identity = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16)
+    table = (
+        b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + b"\x80" * 48 + ramp * 3
+    )
+    press = icc_profile(b"prtr", b"CMYK", b"Lab ", b"A2B0", table)
+    PICTURE.convert("CMYK").save(tmp_path / "a.tif", icc_profile=press)
+    assert difference(read_still(tmp_path / "a.tif", AS_IS), 119).max() <= 3
+
+
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+@pytest.mark.parametrize("profile", [SRGB, SRGB[:200], b"junk"], ids=["sRGB", "cut", "junk"])
+def test_srgb_and_unusable_profiles_are_tried_once_and_left_out(tmp_path, mode, profile):
+    PICTURE.convert(mode).save(tmp_path / "a.tif", icc_profile=profile)
+    pictures._to_srgb.cache_clear()
+    for _ in range(2):
+        np.testing.assert_array_equal(read_still(tmp_path / "a.tif", AS_IS), PICTURE)
+    assert pictures._to_srgb(profile, mode) is None
+    assert pictures._to_srgb.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 60_001), (60_001, 1)])
+def test_a_sliver_gets_an_answer(shape):
+    assert (prepare(Image.new("L", shape, 77), Preprocessing()) == 77).all()
 
 
 def test_real_exif_samples_all_come_out_upright(sample_data):

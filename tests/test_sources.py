@@ -1,3 +1,5 @@
+import os
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import av
@@ -6,6 +8,7 @@ import pytest
 
 from acclimate import Preprocessing
 from acclimate.errors import InputError
+from acclimate.runtime import sources
 from acclimate.runtime.prefetch import decoded_batches
 from acclimate.runtime.sources import Source
 from acclimate.runtime.streams import streams
@@ -16,8 +19,8 @@ AS_IS = Preprocessing(size_hw=(32, 32), resize_hw=(32, 32))
 def write_video(path, frames, codec="mjpeg", rotation=0, **options):
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=10)
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = "yuvj444p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
+        stream.codec_context.pix_fmt = "yuvj444p" if codec == "mjpeg" else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames:
@@ -40,6 +43,46 @@ def test_a_folder_is_read_in_natural_order_without_its_clutter(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "day2/loop").symlink_to(tmp_path)
     assert [str(Path(file).relative_to(tmp_path)) for file in Source(tmp_path).files] == wanted
+
+
+def test_a_folder_says_once_what_it_passed_over(stills, monkeypatch):
+    monkeypatch.setattr(sources._log, "handlers", [log := BufferingHandler(10)])
+    for name in ["a.txt", "b.TXT", "c.cr2", ".hidden"]:
+        (stills / name).touch()
+    source = Source(stills)
+    assert len([*source.frames(AS_IS), *source.frames(AS_IS)]) == 24
+    assert [record.getMessage() for record in log.buffer] == [
+        f"{stills}: passed over 3 other files (2 .txt, 1 .cr2)"
+    ]
+
+
+def test_broken_links_and_pipes_are_errors_that_cost_no_other_file(stills):
+    (stills / "a-loop").symlink_to("a-loop")
+    (stills / "b-gone").symlink_to("nowhere")
+    (stills / "c-gone.jpg").symlink_to("nowhere")
+    os.mkfifo(stills / "d.jpg")
+    os.mkfifo(stills / "e.mp4")
+    items = read_all(stills)
+    assert (len(items), unreadable(items)) == (17, [0, 1, 2, 3, 4])
+    assert Source(stills).frame_count() is None
+    with pytest.raises(InputError, match="symbolic links"):
+        Source(stills / "a-loop")
+
+
+def test_a_subfolder_that_cannot_be_listed_is_an_error_in_its_place(stills, monkeypatch):
+    (stills / "closed").mkdir()
+    scandir = os.scandir
+
+    def refuse(folder):  # permissions would not stop root
+        if folder.endswith("closed"):
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refuse)
+        items = read_all(stills)
+    assert (len(items), unreadable(items)) == (13, [0])
+    assert "Permission denied" in str(items[0][1])
 
 
 def test_stills_arrive_in_order_with_errors_in_their_place(stills, frames):

@@ -1,16 +1,42 @@
 """Everything meant for people goes to standard error, which leaves standard output for results."""
 
+import io
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any, TextIO
 
 from rich import progress
 from rich.console import Console
 
+
+class _Terminal(io.FileIO):
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
+def for_people(descriptor: int) -> TextIO:
+    """Messages are dropped once the terminal is gone, as they must not stop a run from saving."""
+    raw = _Terminal(descriptor, "w", closefd=False)
+    encoding = sys.getfilesystemencoding()
+    return io.TextIOWrapper(raw, encoding, "backslashreplace", write_through=True)
+
+
 # File and class names are the user's text, so nothing in them may be read as markup.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+console = Console(
+    file=sys.stderr and for_people(2),
+    stderr=True,
+    markup=False,
+    emoji=False,
+    highlight=False,
+    soft_wrap=True,
+)
 
 _SECONDS_BETWEEN_LOG_LINES = 15
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from acclimate.cli import shared
-from acclimate.cli.console import console, progress_display
+from acclimate.cli.console import console, for_people, progress_display
 from acclimate.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -36,10 +36,12 @@ def demo(
     """Watch a frozen and an adapting model side by side while weather rolls in."""
     from acclimate.adapt.methods import MethodOptions
     from acclimate.classifier import Classifier
+    from acclimate.cli.outputs import check_output
     from acclimate.demo.comparison import Comparison
     from acclimate.demo.footage import footage
     from acclimate.demo.page import DemoPage
     from acclimate.demo.weather import FORECAST
+    from acclimate.models import open_model
     from acclimate.runtime.streams import streams
 
     grouped = streams(source or ())
@@ -50,10 +52,10 @@ def demo(
         raise InputError(f"the plot must be a .png file in a folder that can be written: {plot}")
     if stream:
         stream.check()
-        if any(plot.exists() and plot.samefile(f) for s in stream.sources for f in s.files):
-            raise InputError(f"the plot would replace {plot}, which is one of the pictures")
+    bundle = open_model(model)
+    check_output(plot, bundle, (file for s in grouped for each in s.sources for file in each.files))
     with (
-        Classifier(model, engine=engine, options=MethodOptions(budget=_BUDGET)) as adapting,
+        Classifier(bundle, engine=engine, options=MethodOptions(budget=_BUDGET)) as adapting,
         Classifier(adapting.bundle, engine=engine, method="none") as frozen,
         DemoPage(comparison := Comparison(frozen, adapting), view, slides=not stream) as page,
         contextlib.closing(footage(stream, adapting.bundle.manifest.preprocessing)) as frames,
@@ -70,7 +72,8 @@ def demo(
             advance(comparison.weather, comparison.frames <= len(FORECAST))
             time.sleep(max(0, began + 1 / _FASTEST_RATE - time.monotonic()))
     if comparison.frames:
-        _report(comparison, plot)
+        with contextlib.redirect_stdout(for_people(1)):
+            _report(comparison, plot)
 
 
 def _has_desktop() -> bool:

@@ -6,6 +6,7 @@ import sys
 
 import typer
 
+from acclimate.cli.arguments import Command, Group
 from acclimate.cli.bench import bench
 from acclimate.cli.calibrate import calibrate
 from acclimate.cli.console import ConsoleLog, console
@@ -17,12 +18,20 @@ from acclimate.errors import AcclimateError
 
 app = typer.Typer(
     help="Keeps an image classifier accurate while the picture drifts, without labels.",
+    cls=Group,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 for command in (demo, run, export, calibrate, bench, doctor):
-    app.command()(command)
+    app.command(cls=Command)(command)
+
+
+def _stop(number: int, _: object) -> None:
+    """Leaves through the `with` blocks, as Ctrl-C does."""
+    # A closing terminal or session sends a further SIGHUP, which would cut the saving short.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    sys.exit(128 + number)
 
 
 def main() -> None:
@@ -30,8 +39,9 @@ def main() -> None:
     log.addHandler(ConsoleLog())
     log.setLevel(logging.INFO)
     log.propagate = False
-    # Leave through the `with` blocks, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _stop)
     try:
         app(prog_name="acclimate")
     except AcclimateError as error:

@@ -1,18 +1,18 @@
 """acclimate run"""
 
-import sys
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from acclimate.adapt.methods import METHODS, MethodOptions
+from acclimate.adapt.methods import METHODS, MethodOptions, check_method
 from acclimate.cli import shared
 from acclimate.cli.console import console, progress_display
 from acclimate.errors import InputError
 
 if TYPE_CHECKING:
+    from acclimate.bundle.folder import Bundle
     from acclimate.classifier import Classifier
     from acclimate.cluster.collector import Cluster
     from acclimate.runtime.results import Summary
@@ -33,8 +33,8 @@ def run(
     cameras: Annotated[Path | None, Option(help="A file with more sources, one a line.")] = None,
     method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = "auto",
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write here, not to standard output.")
-    ] = None,
+        str, Option("--output", "-o", help="A file, or - for standard output. A rerun resumes.")
+    ] = "-",
     state: Annotated[
         Path | None, Option(help="A folder in which each camera's state is saved and found again.")
     ] = None,
@@ -82,7 +82,10 @@ def run(
     ] = None,
 ) -> None:
     """Classify frames while adapting to them, and write one JSON line for each."""
+    from acclimate.models import open_model
     from acclimate.runtime.addresses import read_camera_list
+    from acclimate.runtime.engines.choice import choose_engine
+    from acclimate.runtime.resuming import job_key
     from acclimate.runtime.sinks import JsonLinesSink
     from acclimate.runtime.streams import streams
 
@@ -115,22 +118,30 @@ def run(
     grouped = streams([*(sources or ()), *(read_camera_list(cameras) if cameras else ())])
     if not grouped:
         raise InputError("there is no source: name one, or a file of them with --cameras")
-    if output:
-        _check_output(output, grouped, cameras)
-    endless = any(stream.is_live for stream in grouped)
     counts = [] if ray else [stream.frame_count() or 0 for stream in grouped]
-    # A bar and results can't share one terminal.
-    live = output is not None or not sys.stdout.isatty()
+    check_method(method, options)
+    if not ray:  # a job is resumed only on the engine that began it
+        settings["engine"] = choose_engine(engine, precision, batch_size).name
+    bundle, path = open_model(model), None if output == "-" else Path(output)
+    if path:
+        _check_output(path, bundle, grouped, cameras, state)
+    endless = any(stream.is_live for stream in grouped)
+    job = job_key(grouped, (bundle.fingerprint, settings, ray)) if path and not endless else None
     first_error = None
     with (
-        JsonLinesSink(output, endless=endless) as sink,
-        _open_runner(model, ray, settings) as runner,
+        JsonLinesSink(path, job) as sink,
+        _open_runner(bundle, ray, settings) as runner,
         _open_view(runner, view),
         progress_display(
-            sum(counts) if all(counts or [0]) else None, "frames", live=live
+            sum(counts) - sink.earlier.count if all(counts or [0]) else None,
+            "frames",
+            live=not sink.is_terminal,  # a bar and results can't share one
         ) as advance,
     ):
         console.print(f"Serving with {runner.status().engine}")
+        if sink.earlier.count:
+            console.print(f"Resuming after {sink.earlier.count} frames")
+            grouped = sink.earlier.skipped(grouped)
         with (
             closing(runner.run(*grouped)) as results,
             shared.until_stopped() if endless else nullcontext(),
@@ -143,7 +154,7 @@ def run(
                     first_error = first_error or f"{result.file or result.source}: {result.error}"
                     advance("unreadable", 1)
         summary = runner.summary()
-        if not summary.frames:
+        if not (summary.frames or sink.earlier.readable):
             sink.discard()
             raise InputError(f"no frame could be read. {first_error or 'None came'}")
     console.print(_describe(summary))
@@ -151,24 +162,41 @@ def run(
         console.print(f"{summary.unreadable} unreadable, the first {first_error}", style="yellow")
 
 
-def _check_output(output: Path, grouped: "list[Stream]", cameras: Path | None) -> None:
+def _check_output(
+    output: Path,
+    bundle: "Bundle",
+    grouped: "list[Stream]",
+    cameras: Path | None,
+    state: Path | None,
+) -> None:
+    from acclimate.bundle.saved_state import SUFFIX
+    from acclimate.cli.outputs import check_output
+    from acclimate.files import real_path
     from acclimate.runtime.sources import is_media
+    from acclimate.serving.states import LOCK_FILE
 
+    real = real_path(output)
+    if is_media(output.name) or is_media(real.name):
+        raise InputError(f"the output is JSON lines, and {output} names a picture or a video")
+    if real.name == LOCK_FILE:
+        raise InputError(f"{output} names a state folder's lock: write to another file")
     inputs = [Path(a.target) for stream in grouped for a in stream.addresses if a.kind == "path"]
-    if is_media(output.name) or (
-        output.exists() and any(i and i.exists() and output.samefile(i) for i in (*inputs, cameras))
-    ):
-        raise InputError(f"the output is JSON lines, and {output} names a picture or another input")
+    inputs += [cameras] if cameras else []
+    with suppress(OSError):  # opening the folder will say why
+        inputs += [state / LOCK_FILE, *state.glob(f"*{SUFFIX}")] if state else []
+    check_output(output, bundle, inputs)
 
 
-def _open_runner(model: str, ray: str | None, settings: dict[str, Any]) -> "Classifier | Cluster":
+def _open_runner(
+    bundle: "Bundle", ray: str | None, settings: dict[str, Any]
+) -> "Classifier | Cluster":
     if ray:
         from acclimate.cluster.collector import Cluster
 
-        return Cluster(model, ray, **settings)
+        return Cluster(bundle, ray, **settings)
     from acclimate.classifier import Classifier
 
-    return Classifier(model, **settings)
+    return Classifier(bundle, **settings)
 
 
 def _open_view(runner: "Watched", address: str | None) -> AbstractContextManager[object]:

@@ -24,5 +24,5 @@ BatchSize = Annotated[int | None, hardware("Frames served at once; 8, or 128 on 
 
 
 def until_stopped() -> suppress:
-    """For work without an end of its own, Ctrl-C and SIGTERM are the usual way out."""
+    """For work without an end of its own, Ctrl-C, SIGTERM and SIGHUP are the usual way out."""
     return suppress(KeyboardInterrupt, SystemExit)

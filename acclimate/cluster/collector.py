@@ -19,6 +19,7 @@ from acclimate.cluster.connection import Device, connected, devices, workers_err
 from acclimate.cluster.worker import Assignment, Origin, Report, Worker
 from acclimate.errors import ClusterError
 from acclimate.models import Model, open_model
+from acclimate.runtime.names import state_key
 from acclimate.runtime.results import FrameResult, Summary
 from acclimate.runtime.streams import Stream
 from acclimate.serving.states import open_states
@@ -78,7 +79,8 @@ class Cluster:
             if stream.is_live:
                 self._waiting_live.append(Assignment(stream, self._states.claim(stream.name)))
             else:
-                self._waiting_files.append(Assignment(stream))
+                # A copy, as a worker lists the files for itself.
+                self._waiting_files.append(Assignment(replace(stream)))
         self._posts = [self._start(device) for device in self._devices[: len(streams)]]
         _log.info("Waiting for Ray to start %d workers", len(self._posts))
         results: list[FrameResult] = []
@@ -150,7 +152,8 @@ class Cluster:
 
     def _is_served(self, assignment: Assignment) -> bool:
         """A source that is named twice must not be mixed with itself."""
-        return any(assignment.stream.name in post.assignments for post in self._posts)
+        served = {state_key(name) for post in self._posts for name in post.assignments}
+        return state_key(assignment.stream.name) in served
 
     def _assign(self, post: _Post, assignment: Assignment) -> None:
         post.assignments[assignment.stream.name] = assignment

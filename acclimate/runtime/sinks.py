@@ -1,17 +1,17 @@
 """Writes results as JSON lines."""
 
 import json
-import logging
-import os
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from acclimate.errors import InputError, first_line
-from acclimate.files import sibling
 from acclimate.runtime.results import FrameResult
+from acclimate.runtime.results_file import Replacement, open_descriptor, open_log, open_stream
+from acclimate.runtime.resuming import EarlierLines, read_earlier_lines
 
-_log = logging.getLogger(__name__)
+_STANDARD_OUTPUT = 1
 
 
 def to_record(result: FrameResult) -> dict[str, Any]:
@@ -37,68 +37,59 @@ def to_record(result: FrameResult) -> dict[str, Any]:
 class JsonLinesSink:
     """To standard output, or to a file that gets its name only when the run is complete.
 
-    A run that stops early leaves an earlier output as it was, and its own lines beside it.
-    An `endless` run is never complete, so its lines are added to the file as they come.
+    A run that stops early leaves an earlier output as it was, and its own lines beside it, for the
+    next run of the same `job` to go on from. A run without a `job` is never complete, so its lines
+    are added to the file as they come.
     """
 
-    def __init__(self, path: Path | None, *, endless: bool = False) -> None:
+    def __init__(self, path: Path | None, job: str | None) -> None:
         self._path = path
-        self._partial: Path | None = None
-        self._file: TextIO = sys.stdout
-        if path is None:
-            return
-        # Pipes and devices can't be renamed over.
-        if not endless and (path.is_file() or not path.exists()):
-            self._path = path.resolve()
-            self._partial = sibling(self._path, "partial")
-        try:
-            self._file = (self._partial or path).open("a", encoding="utf-8")
-            if endless and _ends_in_mid_line(path):
-                self._file.write("\n")
-        except OSError as error:
-            raise self._failure(error) from error
+        self._replacement: Replacement | None = None
+        self.earlier = EarlierLines()
+        with self._errors():
+            if path is None:
+                self._file = open_descriptor(_STANDARD_OUTPUT)
+            elif stream := open_stream(path):
+                self._file = stream
+            elif job:
+                self._replacement = Replacement(path, job)
+                self._file = self._replacement.file
+                self.earlier = read_earlier_lines(self._file)
+            else:
+                self._file = open_log(path)
+
+    @property
+    def is_terminal(self) -> bool:
+        return self._file.isatty()
 
     def write(self, result: FrameResult) -> None:
-        try:
-            self._file.write(json.dumps(to_record(result)) + "\n")
+        # In one write, so that another run's line can't land inside it.
+        with self._errors():
+            self._file.write(f"{json.dumps(to_record(result))}\n".encode())
             self._file.flush()
-        except OSError as error:
-            if self._path is None:  # or Python would try again as it exits, and print a traceback
-                os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
-            raise self._failure(error) from error
 
     def discard(self) -> None:
         """The lines so far are not worth keeping."""
-        if self._partial:
+        if self._replacement:
             self._file.truncate(0)
 
     def __enter__(self) -> "JsonLinesSink":
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if self._path is None:
-            return
+        with self._errors(), self._file:
+            self._file.flush()
+            if self._replacement:
+                try:
+                    if not failure:
+                        self._replacement.commit()
+                finally:
+                    self._replacement.leave()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
         try:
-            with self._file:
-                if self._partial:
-                    os.fsync(self._file.fileno())
-            if self._partial and not failure:
-                self._partial.replace(self._path)
-            elif self._partial and self._partial.stat().st_size:
-                _log.warning("Stopped early. The results so far are in %s", self._partial)
-            elif self._partial:
-                self._partial.unlink()
+            yield
         except OSError as error:
-            raise self._failure(error) from error
-
-    def _failure(self, error: OSError) -> InputError:
-        return InputError(f"can't write to {self._path or 'standard output'}: {first_line(error)}")
-
-
-def _ends_in_mid_line(path: Path) -> bool:
-    """As it may after a power cut."""
-    if not (path.is_file() and (size := path.stat().st_size)):
-        return False
-    with path.open("rb") as file:
-        file.seek(size - 1)
-        return file.read(1) != b"\n"
+            place = self._path or "standard output"
+            raise InputError(f"can't write to {place}: {first_line(error)}") from error

@@ -10,6 +10,7 @@ from pathlib import Path
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError
 from acclimate.runtime.addresses import Address, Location, parse_address
+from acclimate.runtime.names import RenamedCamera, state_key
 from acclimate.runtime.sources import PendingFrame, Source, is_media, is_video
 
 
@@ -54,11 +55,19 @@ def streams(locations: Iterable[Location | Stream]) -> list[Stream]:
         if are_stills:
             found.append(Stream("stills", tuple(a for a in items if isinstance(a, Address))))
         else:
-            found += [a if isinstance(a, Stream) else Stream(a.name, (a,)) for a in items]
-    uses = Counter(stream.name for stream in found)
-    if repeated := next((s.name for s in found if s.is_live and uses[s.name] > 1), None):
+            found += [a if isinstance(a, Stream) else _alone(a) for a in items]
+    uses = Counter(state_key(stream.name) for stream in found)
+    if repeated := next((s.name for s in found if s.is_live and uses[state_key(s.name)] > 1), None):
         raise InputError(f"two sources are called {repeated}: give each a name, as NAME=SOURCE")
     return found
+
+
+def _alone(address: Address) -> Stream:
+    if address.former_name is None:
+        return Stream(address.name, (address,))
+    name = RenamedCamera(address.name)
+    name.former = address.former_name
+    return Stream(name, (address,))
 
 
 def _is_still(item: Address | Stream) -> bool:

@@ -12,10 +12,12 @@ from acclimate.bundle.folder import Bundle
 from acclimate.bundle.norm_state import NormState
 from acclimate.bundle.saved_state import SUFFIX, encode_state, read_state
 from acclimate.errors import StateError, first_line
-from acclimate.files import replace_file
+from acclimate.files import make_folder, replace_file
+from acclimate.runtime.names import former_keys, state_key
 
 # A GPU can publish ten states a second, which would wear out a memory card.
 _SECONDS_BETWEEN_SAVES = 5
+LOCK_FILE = ".lock"
 
 
 class States:
@@ -41,9 +43,9 @@ class StateFolder(States):
         from filelock import FileLock
 
         self._folder, self._bundle = Path(folder), bundle
-        self._lock = FileLock(self._folder / ".lock", timeout=0, thread_local=False)
         with self._errors():
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
+            self._lock = FileLock(self._folder / LOCK_FILE, timeout=0, thread_local=False)
             try:
                 self._lock.acquire()
             except TimeoutError:
@@ -59,8 +61,19 @@ class StateFolder(States):
 
     def claim(self, camera: str) -> NormState | None:
         self._save()
-        path = self._path(camera)
-        return read_state(path, self._bundle) if path.exists() else None
+        path = self._path(state_key(camera))
+        if os.path.lexists(path):
+            return read_state(path, self._bundle)
+        with self._errors():
+            former = next(filter(Path.exists, map(self._path, former_keys(camera))), None)
+            if former is None:
+                return None
+            # The former name may hold a secret: move the file before an error can quote it, and
+            # write its header again.
+            former.rename(path)
+        self._unsaved[camera] = state = read_state(path, self._bundle)
+        self._save()
+        return state
 
     def keep(self, camera: str, state: NormState) -> None:
         self._unsaved[camera] = state
@@ -102,7 +115,7 @@ class StateFolder(States):
         with self._saving, self._errors():
             for camera in list(self._unsaved):
                 content = encode_state(self._unsaved.pop(camera), self._bundle, camera)
-                replace_file(self._path(camera), content)
+                replace_file(self._path(state_key(camera)), content)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
