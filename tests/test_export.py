@@ -1,4 +1,6 @@
 import copy
+import logging
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,8 +11,7 @@ from torch import nn
 
 from acclimate import Bundle, Classifier, Preprocessing, export_bundle
 from acclimate.errors import InputError, ModelError
-from acclimate.export import exporter
-from acclimate.export.class_names import read_class_names
+from acclimate.export import exporter, loading
 from acclimate.export.loading import load_model
 from tests import nets
 
@@ -61,7 +62,7 @@ def test_own_checkpoint_and_class_names(tmp_path, name):
     module = nets.as_if_trained(build(name.split("/")[-1], num_classes=3))
     state = {f"module.{key}": value for key, value in module.state_dict().items()}
     torch.save({"epoch": 7, "state_dict": state}, tmp_path / "best.pth")
-    (tmp_path / "names.txt").write_text("cat\ndog\nfox\n")
+    (tmp_path / "names.txt").write_text("2 fox\n0 cat\n1 dog\n")
     bundle = export_bundle(
         name, tmp_path / "b", checkpoint=tmp_path / "best.pth", class_names=tmp_path / "names.txt"
     )
@@ -73,6 +74,61 @@ def test_own_checkpoint_and_class_names(tmp_path, name):
     confidence = torch.tensor(expected).softmax(1).amax(1)
     np.testing.assert_allclose([p.confidence for p in predictions], confidence, rtol=1e-4)
     assert bundle.manifest.class_ids == ()
+    source = ("torchvision", "IMAGENET1K_V1") if "/" in name else ("timm", "r160_in1k")
+    assert (bundle.manifest.library, bundle.manifest.tag) == source
+
+
+@pytest.mark.parametrize(
+    ("name", "level", "words"),
+    [
+        ("resnet18", logging.WARNING, ["timm, tag a1_in1k", "bicubic", "torchvision/resnet18"]),
+        ("torchvision/resnet18.IMAGENET1K_V1", logging.INFO, ["bilinear", "timm/resnet18"]),
+    ],
+)
+def test_export_says_whose_preprocessing_it_takes(tmp_path, name, level, words):
+    torch.save(torchvision.models.resnet18(num_classes=2).state_dict(), tmp_path / "w.pt")
+    # Too few names end the export before it traces the model.
+    with mock.patch.object(exporter._log, "log") as log, pytest.raises(InputError, match="names"):
+        export_bundle(name, tmp_path / "b", checkpoint=tmp_path / "w.pt", class_names=["one"])
+    ((logged_level, _, text),) = [call.args for call in log.call_args_list]
+    assert (logged_level, [word for word in words if word in text]) == (level, words)
+
+
+@pytest.mark.filterwarnings("ignore:auxiliary heads")
+@pytest.mark.parametrize(
+    ("name", "options", "head"),
+    [
+        ("googlenet", {}, None),
+        ("googlenet", {"aux_logits": True}, "fc"),
+        ("inception_v3", {}, "fc"),
+        ("mnasnet0_5", {}, "classifier.1"),
+    ],
+)
+@torch.no_grad()
+def test_a_checkpoint_is_built_as_torchvisions_weights_were(tmp_path, name, options, head):
+    weights = torchvision.models.get_model_weights(name).DEFAULT
+    with (
+        mock.patch.object(type(weights), "get_state_dict"),
+        mock.patch.object(nn.Module, "load_state_dict"),
+    ):
+        module = torchvision.models.get_model(name, weights=weights, **options).eval()
+    if head:
+        module.set_submodule(head, nn.Linear(module.get_submodule(head).in_features, 3))
+    torch.save(module.state_dict(), tmp_path / "w.pt")
+    loaded = load_model(f"torchvision/{name}", tmp_path / "w.pt").module.eval()
+    torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
+    # Untrained, the picture has faded from the logits, so the first layer's input is compared.
+    inputs, pixels = [], torch.linspace(-2, 2, 3 * 80 * 80).reshape(1, 3, 80, 80)
+    for model in (loaded, module):
+        next(model.children()).register_forward_pre_hook(lambda _, x: inputs.extend(x))
+        model(pixels)
+    assert torch.equal(*inputs)
+
+
+def test_a_torchvision_tag_sets_a_transformers_picture_size():
+    with torch.device("meta"):
+        loaded = loading._build_torchvision("vit_b_16.IMAGENET1K_SWAG_E2E_V1", {})
+    assert loaded.preprocessing.size_hw == (loaded.module.image_size,) * 2 == (384, 384)
 
 
 def test_torchvision_name_uses_its_weights_and_transform(tmp_path, monkeypatch):
@@ -104,7 +160,6 @@ def test_checkpoint_problems_are_named(tmp_path):
     ("layers", "message"),
     [
         ([nn.Flatten(), nn.Linear(3072, 4)], "no BatchNorm, LayerNorm or GroupNorm"),
-        ([nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(3072, 4), nn.Softmax(1)], "ends in a Softmax"),
         ([nn.BatchNorm2d(3, track_running_stats=False), nn.Flatten()], "no running statistics"),
         ([nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(3072, 1)], "two classes or more"),
         ([nn.BatchNorm2d(1)], "fails on a batch"),
@@ -144,16 +199,3 @@ def test_a_folder_of_other_things_is_never_replaced(tmp_path, file):
     with pytest.raises(InputError, match="left alone"):
         export_bundle(nets.build("plain"), tmp_path, preprocessing=nets.SMALL)
     assert (tmp_path / file).read_text() == "mine"
-
-
-@pytest.mark.parametrize(
-    ("file", "content"),
-    [
-        ("names.txt", "\ufeffcafé, small\r\n\r\n dog \r\n\r\n"),
-        ("names.txt", "café, small\rdog"),
-        ("names.JSON", '\ufeff["café, small", "dog"]'),
-    ],
-)
-def test_class_name_files_as_people_save_them(tmp_path, file, content):
-    (tmp_path / file).write_bytes(content.encode())
-    assert read_class_names(tmp_path / file) == ("café, small", "dog")

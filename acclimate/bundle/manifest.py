@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from acclimate.bundle.calibration import Calibration, Int8
 
 FORMAT_VERSION = 1
+DEFAULT_PRUNE_RATIO = 0.5
 
 # Names of the graphs' inputs and outputs.
 FRAMES = "frames"
@@ -66,6 +67,8 @@ class Fold(Struct, frozen=True, kw_only=True):
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     model: str
+    library: str | None = None  # "timm" or "torchvision"; None for a module of the user's own
+    tag: str | None = None  # which of that library's weights and configurations
     preprocessing: Preprocessing
     class_names: tuple[str, ...]
     class_ids: tuple[str, ...] = ()  # WordNet ids, for ImageNet models

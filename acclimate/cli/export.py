@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from acclimate.bundle.manifest import DEFAULT_PRUNE_RATIO
 from acclimate.cli.console import console
 from acclimate.errors import InputError
 
@@ -21,10 +22,12 @@ def export(
         Path | None, Option(help="Your own weights for that architecture.")
     ] = None,
     class_names: Annotated[
-        Path | None, Option(help="A text file with one name a line, in class order.")
+        Path | None,
+        Option(help="The names in class order, or with indices: text, CSV, JSON or YAML."),
     ] = None,
     prune_ratio: Annotated[
-        float | None, Option(help="The share of filters that ODP prunes; 0.5 if unset.")
+        float | None,
+        Option(help=f"The share of filters that ODP prunes; {DEFAULT_PRUNE_RATIO} if unset."),
     ] = None,
 ) -> None:
     """Turn a classifier into a bundle, or bake a saved state into a model."""
@@ -34,7 +37,7 @@ def export(
     with console.status("Exporting"), tempfile.TemporaryDirectory() as scratch:
         from acclimate.bundle.folder import Bundle
         from acclimate.export.baking import FILE_SUFFIXES, bake_state
-        from acclimate.export.exporter import export_bundle
+        from acclimate.export.exporter import describe_preprocessing, export_bundle
 
         bakes = is_bundle or state or output.suffix.lower() in FILE_SUFFIXES
         bundle = (
@@ -45,15 +48,14 @@ def export(
                 Path(scratch, "bundle") if bakes else output,
                 checkpoint=checkpoint,
                 class_names=class_names,
-                prune_ratio=0.5 if prune_ratio is None else prune_ratio,
+                prune_ratio=DEFAULT_PRUNE_RATIO if prune_ratio is None else prune_ratio,
             )
         )
         if bakes:
             bake_state(bundle, state, output, checkpoint=checkpoint)
-    manifest, preprocessing = bundle.manifest, bundle.manifest.preprocessing
+    manifest = bundle.manifest
+    if is_bundle:  # otherwise the export has logged it
+        console.print(describe_preprocessing(manifest.preprocessing))
     console.print(
-        f"Wrote {output}: {len(manifest.class_names)} classes, {len(manifest.norms)} norm layers.\n"
-        f"Pictures are resized to {preprocessing.resize_hw} ({preprocessing.interpolation}), "
-        f"cropped to {preprocessing.size_hw} and normalized by mean {preprocessing.mean} "
-        f"and std {preprocessing.std}."
+        f"Wrote {output}: {len(manifest.class_names)} classes, {len(manifest.norms)} norm layers."
     )

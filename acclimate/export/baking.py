@@ -3,8 +3,8 @@
 import io
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,11 +17,10 @@ from acclimate.bundle.manifest import LOGITS, PIXELS
 from acclimate.bundle.norm_state import NormState
 from acclimate.bundle.saved_state import SUFFIX, read_state
 from acclimate.errors import InputError, ModelError, StateError, first_line
-from acclimate.export.exporter import check_replaceable, publish, source_module
+from acclimate.export.exporter import check_replaceable, graph_logits, publish, source_module
 from acclimate.export.networks import networks_of
 from acclimate.files import replace_file
-from acclimate.graph.program import Program
-from acclimate.graph.structure import Array, Graph, Port
+from acclimate.graph.structure import Port
 
 STATE_DICT_SUFFIXES = (".pt", ".pth", ".safetensors")
 FILE_SUFFIXES = (".onnx", *STATE_DICT_SUFFIXES)
@@ -116,8 +115,4 @@ def _write_bundle(bundle: Bundle, state: NormState, output: Path) -> None:
         bundle.manifest, calibration=None, folds=tuple(networks.folds)
     )
     frames = bundle.reference.frames
-    publish(output, manifest, networks, frames, lambda tensors: _logits(trainable, tensors, frames))
-
-
-def _logits(graph: Graph, tensors: Mapping[str, Array], frames: Array) -> Array:
-    return Program(graph.with_constants(tensors), [LOGITS])(torch.tensor(frames))[0].numpy()
+    publish(output, manifest, networks, frames, partial(graph_logits, trainable, frames))

@@ -42,8 +42,6 @@ def last_linear_nodes(graph: Graph) -> list[Node]:
             continue
         if node.op in ("Conv", "Gemm", "MatMul") and node.inputs[1] in graph.constants:
             found.append(node)
-        elif node.op in ("Softmax", "Sigmoid") and node.output == LOGITS:
-            raise ModelError(f"the model ends in a {node.op}: remove it, so that it returns logits")
         else:
             needed.update(node.inputs)
     if not found:

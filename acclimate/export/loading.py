@@ -4,31 +4,34 @@ import difflib
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import safetensors.torch
 import timm
-import torch
 import torchvision
 from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
 from torch import Tensor, nn
 
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import ModelError, first_line
+from acclimate.export.checkpoints import (
+    has_auxiliary_heads,
+    load_weights,
+    other_class_count,
+    read_checkpoint,
+)
 
 _TORCHVISION = "torchvision/"
-# Where training scripts keep the weights, the averaged ones first, and how they prefix them.
-_CHECKPOINT_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
-_WRAPPER_PREFIXES = ("_orig_mod.", "module.", "_orig_mod.", "model.")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     module: nn.Module
     preprocessing: Preprocessing
+    library: str | None = None
+    tag: str | None = None
     class_names: tuple[str, ...] = ()
     class_ids: tuple[str, ...] = ()
 
@@ -39,23 +42,36 @@ def load_model(name: str, checkpoint: str | os.PathLike[str] | None = None) -> L
     build = _build_timm if is_timm else _build_torchvision
     bare_name = name.removeprefix("timm/" if is_timm else _TORCHVISION)
     if checkpoint is None:
-        return build(bare_name, pretrained=True)
+        return build(bare_name, None)
 
-    weights = _read_checkpoint(Path(checkpoint))
-    model = build(bare_name, pretrained=False)
-    if class_count := _other_class_count(model.module, weights):
-        model = build(bare_name, pretrained=False, num_classes=class_count)
+    weights = read_checkpoint(Path(checkpoint))
+    model = build(bare_name, weights)
+    if class_count := other_class_count(model.module, weights):
+        model = build(bare_name, weights, num_classes=class_count)
     try:
-        model.module.load_state_dict(weights)
+        load_weights(model.module, weights)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:200]
-        hint = f" If torchvision made it, name the model {_TORCHVISION}{bare_name}"
-        in_both = is_timm and bare_name in _torchvision_names()
-        raise ModelError(f"{checkpoint} doesn't fit {name}: {cause}{hint * in_both}") from error
+        hint = other_library_hint(name, model.library)
+        raise ModelError(f"{checkpoint} doesn't fit {name}: {cause} {hint}".strip()) from error
     return model
 
 
-def timm_preprocessing(module: nn.Module) -> Preprocessing:
+def other_library_hint(name: str, library: str | None) -> str:
+    """For an architecture that both libraries have, how to name the other one's."""
+    architecture = name.rpartition("/")[2].partition(".")[0]
+    if not timm.is_model(architecture) or architecture not in _torchvision_names():
+        return ""
+    other = "torchvision" if library == "timm" else "timm"
+    return f"If you trained it with {other}, name the model {other}/{architecture}."
+
+
+def timm_model(module: nn.Module) -> LoadedModel:
+    config: Any = module.pretrained_cfg
+    return LoadedModel(module, _timm_preprocessing(module), "timm", config.get("tag") or None)
+
+
+def _timm_preprocessing(module: nn.Module) -> Preprocessing:
     config = resolve_model_data_config(module)
     channels, *size_hw = config["input_size"]
     if channels != 3 or config["crop_mode"] == "border":
@@ -71,22 +87,23 @@ def timm_preprocessing(module: nn.Module) -> Preprocessing:
     )
 
 
-def _build_timm(name: str, *, pretrained: bool, **options: Any) -> LoadedModel:
+def _build_timm(name: str, checkpoint: Mapping[str, Tensor] | None, **options: Any) -> LoadedModel:
+    pretrained = checkpoint is None
     try:
         module = timm.create_model(name, pretrained=pretrained, exportable=True, **options)
     except Exception as error:  # an unknown tag, or any of the hub's and the network's errors
         raise ModelError(f"can't load {name} from timm: {first_line(error)}") from error
-    preprocessing = timm_preprocessing(module)
-    if not pretrained:
-        return LoadedModel(module, preprocessing)
-    if subset := infer_imagenet_subset(module):
+    model = timm_model(module)
+    if pretrained and (subset := infer_imagenet_subset(module)):
         info = ImageNetInfo(subset)
         names = (info.index_to_description(index) for index in range(info.num_classes()))
-        return LoadedModel(module, preprocessing, tuple(names), tuple(info.label_names()))
-    return LoadedModel(module, preprocessing)
+        return replace(model, class_names=tuple(names), class_ids=tuple(info.label_names()))
+    return model
 
 
-def _build_torchvision(name: str, *, pretrained: bool, **options: Any) -> LoadedModel:
+def _build_torchvision(
+    name: str, checkpoint: Mapping[str, Tensor] | None, **options: Any
+) -> LoadedModel:
     architecture, _, tag = name.partition(".")
     if architecture not in _torchvision_names():
         close = difflib.get_close_matches(name, [*timm.list_models(), *_torchvision_names()])
@@ -95,10 +112,12 @@ def _build_torchvision(name: str, *, pretrained: bool, **options: Any) -> Loaded
     choices = torchvision.models.get_model_weights(architecture).__members__
     if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
         raise ModelError(f"{architecture} has no weights {tag}; choose from {', '.join(choices)}")
+    if checkpoint is None:
+        options["weights"] = weights
+    else:
+        options |= _implied_options(architecture, weights.meta["min_size"], checkpoint)
     try:
-        module = torchvision.models.get_model(
-            architecture, weights=weights if pretrained else None, **options
-        )
+        module = torchvision.models.get_model(architecture, **options)
     except (OSError, RuntimeError) as error:
         raise ModelError(f"can't load {name} from torchvision: {first_line(error)}") from error
     transform = weights.transforms()
@@ -109,46 +128,26 @@ def _build_torchvision(name: str, *, pretrained: bool, **options: Any) -> Loaded
         mean=tuple(transform.mean),
         std=tuple(transform.std),
     )
-    if not pretrained:
-        return LoadedModel(module, preprocessing)
+    model = LoadedModel(module, preprocessing, "torchvision", weights.name)
+    if checkpoint is not None:
+        return model
     wordnet_ids = tuple(ImageNetInfo().label_names())
-    return LoadedModel(module, preprocessing, tuple(weights.meta["categories"]), wordnet_ids)
+    return replace(model, class_names=tuple(weights.meta["categories"]), class_ids=wordnet_ids)
+
+
+def _implied_options(
+    architecture: str, size_hw: tuple[int, int], checkpoint: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """What torchvision's builders set when given `weights=`, and a fine-tuned model inherits."""
+    if architecture in ("googlenet", "inception_v3"):
+        auxiliary = has_auxiliary_heads(checkpoint)
+        return {"transform_input": True, "aux_logits": auxiliary, "init_weights": False}
+    if architecture.startswith("vit_"):
+        return {"image_size": size_hw[0]}
+    if architecture.startswith("maxvit_"):
+        return {"input_size": size_hw}
+    return {}
 
 
 def _torchvision_names() -> list[str]:
     return list(torchvision.models.list_models(torchvision.models))
-
-
-def _read_checkpoint(path: Path) -> dict[str, Tensor]:
-    content: Any
-    try:
-        if path.suffix == ".safetensors":
-            content = safetensors.torch.load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise ModelError(f"can't read the checkpoint {path}: {first_line(error)}") from error
-    except Exception as error:  # the unpickler fails in many ways
-        raise ModelError(
-            f"{path} is damaged, or holds Python objects that only unsafe loading could rebuild. "
-            "Save the weights alone: torch.save(model.state_dict(), path)"
-        ) from error
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in _CHECKPOINT_KEYS if content.get(key)), content)
-    if not isinstance(content, Mapping) or not all(map(torch.is_tensor, content.values())):
-        raise ModelError(f"{path} has no state dict at its top or under {_CHECKPOINT_KEYS}")
-    # PyTorch's AveragedModel adds a counter of its own.
-    weights = {name: value for name, value in content.items() if name != "n_averaged"}
-    for prefix in _WRAPPER_PREFIXES:
-        if all(name.startswith(prefix) for name in weights):
-            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
-    return weights
-
-
-def _other_class_count(module: nn.Module, weights: Mapping[str, Tensor]) -> int | None:
-    """A fine-tuned checkpoint differs from its architecture's default in the head's row count."""
-    for name, default in reversed(module.state_dict().items()):
-        shape = weights.get(name, default).shape
-        if len(shape) > 1 and shape[1:] == default.shape[1:] and shape != default.shape:
-            return int(shape[0])
-    return None

@@ -1,7 +1,7 @@
 """All the graphs that one module gives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -10,6 +10,7 @@ from acclimate.bundle.norm_state import tensor_names
 from acclimate.export import pruning
 from acclimate.export.folding import fold_batch_norms
 from acclimate.export.head import split_head
+from acclimate.export.logits import ModelOutput, ending_in_logits
 from acclimate.export.norms import find_norms, place_norms
 from acclimate.export.serving_graphs import with_frames_input
 from acclimate.export.tracing import shapes_of, trace
@@ -26,6 +27,7 @@ class Networks:
     masked: Graph  # frames to z′
     compact: Graph  # frames to z′ with less work
     head: Array
+    module_returns: ModelOutput = "logits"
 
 
 def derive_networks(
@@ -33,9 +35,10 @@ def derive_networks(
 ) -> Networks:
     """`module` is a private copy, in evaluation mode."""
     norms = find_norms(module)
-    traced = trace(module, preprocessing.size_hw, tensor_names(norms))
+    traced, returns = ending_in_logits(trace(module, preprocessing.size_hw, tensor_names(norms)))
     trainable = with_frames_input(traced, preprocessing)
-    return networks_of(trainable, place_norms(norms, trainable, shapes_of(trainable)), prune_ratio)
+    placed = place_norms(norms, trainable, shapes_of(trainable))
+    return replace(networks_of(trainable, placed, prune_ratio), module_returns=returns)
 
 
 def networks_of(trainable: Graph, norms: Sequence[NormLayer], prune_ratio: float) -> Networks:

@@ -65,10 +65,13 @@ def _simplify(graph: Graph, variables: Collection[str]) -> Graph:
         if node.op != "Shape" and varying.intersection(inputs):
             varying.update(node.outputs)
 
+    shapes = {graph.input.name: (_TRACE_BATCH, *graph.input.shape)}
+
     def record(batch: int) -> dict[str, Tensor]:
         values = {}
 
         def keep(name: str, value: Tensor) -> None:
+            shapes.setdefault(name, tuple(value.shape))
             values[name] = value.new_empty(0) if name in varying else value
 
         _run_on_zeros(graph, batch, keep)
@@ -78,30 +81,34 @@ def _simplify(graph: Graph, variables: Collection[str]) -> Graph:
     graph = graph.copy()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        if all(n not in varying and torch.equal(first[n], second[n]) for n in node.outputs):
-            graph.constants.update(
-                {name: first[name].contiguous().numpy() for name in node.outputs}
-            )
+        computed = [name for name in node.outputs if name in first]
+        if all(n not in varying and torch.equal(first[n], second[n]) for n in computed):
+            graph.constants.update({name: first[name].contiguous().numpy() for name in computed})
             continue
         if node.op == "Reshape" and node.inputs[1] not in graph.constants:
             shape, other = first[node.inputs[1]].numpy(), second[node.inputs[1]].numpy()
             if np.sum(free := (shape != other) | (shape == -1)) == 1:
                 target = graph.constant(f"{node.output}/shape", np.where(free, -1, shape))
                 node = Node("Reshape", (node.inputs[0], target), node.outputs)
+        elif node.op == "Squeeze" and len(node.inputs) == 1:
+            # With no axes named, it would also drop a batch of one.
+            axes = np.flatnonzero(np.equal(shapes[node.inputs[0]], 1))
+            inputs = (*node.inputs, graph.constant(f"{node.output}/axes", axes))
+            node = replace(node, inputs=inputs) if len(axes) else replace(node, op="Identity")
         elif node.op == "CastLike":
             to = onnx_type(first[node.output].numpy().dtype)
             node = Node("Cast", node.inputs[:1], node.outputs, {"to": to})
         elif node.op == "Conv" and _is_zero_bias(graph, node):
             node = replace(node, inputs=node.inputs[:2])
         graph.nodes.append(node)
-    return _with_splits(_without_identities(graph).trimmed()).trimmed()
+    return _with_splits(without_identities(graph).trimmed()).trimmed()
 
 
 def _is_zero_bias(graph: Graph, conv: Node) -> bool:
     return conv.inputs[-1] in conv.inputs[2:] and not np.any(graph.constants.get(conv.inputs[2], 1))
 
 
-def _without_identities(graph: Graph) -> Graph:
+def without_identities(graph: Graph) -> Graph:
     names: dict[str, str] = {}
     for node in graph.nodes:
         if node.op == "Identity":
