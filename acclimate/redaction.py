@@ -15,7 +15,7 @@ _HARMLESS_WORDS = re.compile(
         | element\ "[a-z0-9_]*(?:src|sink|bin|dec|decoder|conv|convert|parse|pay|mux)[0-9]?"
         | /GstPipeline:[\w:/.-]+
         # A word or a file's path, and not a URL that was typed in a hurry.
-        | (?!\S*//|['(]*(?:{_DOTTED_HOST}|rtsps?|https?)/)[\w./,'()+~-]+:?
+        | (?!\S*//|['(]*(?:{_DOTTED_HOST}|rtsps?|https?)/)[\w./,'()\[\]*+~-]+[:?]?
     )(?:\s+|\Z))*""",
     re.VERBOSE,
 )

@@ -14,14 +14,14 @@ from PIL import Image
 from acclimate.bench.corruptions import corrupt
 from acclimate.bench.scenarios import BLACK, STATIC, Shot
 from acclimate.bundle.manifest import Preprocessing
+from acclimate.checksums import code_digest
 from acclimate.errors import InputError
-from acclimate.files import cache_folder, replace_file
+from acclimate.files import cache_errors, cache_folder, replace_file
 from acclimate.graph.structure import Array
 from acclimate.runtime.pictures import read_still
 from acclimate.runtime.prefetch import usable_cores
 
-# Part of every key. Raise it when a corruption's output changes.
-REVISION = 1
+_SEED = 1
 _IMAGENET_C_QUALITY = 85
 _SHAKE_PIXELS, _SENSOR_NOISE = 2, 2.0
 
@@ -44,7 +44,8 @@ class StreamFrame:
 def render(
     shots: list[Shot], preprocessing: Preprocessing, advance: Callable[[], None]
 ) -> dict[Shot, StreamFrame]:
-    rendered, folder = {}, cache_folder("frames")
+    # Other code may decode or corrupt a photo differently.
+    rendered, folder = {}, cache_folder("frames") / code_digest()
     pool = ThreadPoolExecutor(usable_cores())
     try:
         frames = pool.map(lambda shot: _render(shot, preprocessing, folder), shots)
@@ -61,7 +62,7 @@ def _render(shot: Shot, preprocessing: Preprocessing, folder: Path) -> StreamFra
     if not (shot.corruption or shot.take):
         return original
     geometry = msgspec.structs.astuple(preprocessing)[:4]
-    settings = repr((REVISION, geometry, shot.corruption, shot.severity, shot.take, shot.cropped))
+    settings = repr((_SEED, geometry, shot.corruption, shot.severity, shot.take, shot.cropped))
     try:
         # The content is the key and the seed, so a photo gets the same noise wherever it lies.
         key = hashlib.sha256(Path(original.file).read_bytes() + settings.encode()).hexdigest()
@@ -78,8 +79,9 @@ def _render(shot: Shot, preprocessing: Preprocessing, folder: Path) -> StreamFra
         elif shot.corruption:
             frame = corrupt(frame, shot.corruption, shot.severity, random)
         Image.fromarray(frame).save(content := io.BytesIO(), "JPEG", quality=_IMAGENET_C_QUALITY)
-        path.parent.mkdir(exist_ok=True)
-        replace_file(path, content.getvalue())
+        with cache_errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, content.getvalue())
     return StreamFrame(str(path), shot.photo.label, cropped=True)
 
 

@@ -1,6 +1,7 @@
 """Where cells are timed: on this machine, each in a process of its own."""
 
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ from acclimate.bench.measure import measure
 from acclimate.bench.rendering import StreamFrame, render
 from acclimate.bench.scenarios import Shot
 from acclimate.bundle.folder import Bundle
+from acclimate.checksums import code_digest
 from acclimate.doctor import environment
 from acclimate.errors import AcclimateError
 from acclimate.runtime.engines.choice import EngineChoice, choose_engine
@@ -23,6 +25,8 @@ from acclimate.runtime.engines.choice import EngineChoice, choose_engine
 # Opens a display for a total and a unit, and gives the function that advances it.
 Progress = Callable[[int, str], AbstractContextManager[Callable[[str, int], None]]]
 Jobs = Mapping[Cell, list[Shot]]
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,9 @@ class LocalRig:
             choose_engine(settings.engine, precision, settings.batch_size).for_bundle(bundle)
             for precision in settings.precisions
         )
-        self.hardware = Hardware(engines, "; ".join(map(str, engines)), environment())
+        threads = {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}
+        facts = environment() | threads | {"code": code_digest()}
+        self.hardware = Hardware(engines, "; ".join(map(str, engines)), facts)
 
     def measure(
         self, bundle: Bundle, jobs: Jobs, progress: Progress

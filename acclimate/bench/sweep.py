@@ -5,7 +5,9 @@ import itertools
 import logging
 import math
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -13,12 +15,12 @@ import msgspec
 from acclimate.bench.cells import BASELINE, Cell, Measurement, parse_clock, parse_method
 from acclimate.bench.class_mask import with_classes
 from acclimate.bench.datasets import Dataset, read_strays
-from acclimate.bench.rendering import REVISION
 from acclimate.bench.rig import Progress, Rig
 from acclimate.bench.scenarios import Scenario, Shot, plan_stream
 from acclimate.bundle.folder import Bundle
+from acclimate.checksums import file_digest
 from acclimate.errors import InputError
-from acclimate.files import replace_file
+from acclimate.files import make_folder, real_path, replace_file
 
 MAX_CELLS = 20_000
 _SHORTEST_DEADLINE_MS = 100
@@ -76,6 +78,10 @@ def run_sweep(
 ) -> Outcome:
     dataset = Dataset(data, bundle.manifest)
     stray_photos = read_strays(strays, bundle.manifest) if strays else []
+    for folder in [dataset.root, Path(strays)] if strays else [dataset.root]:
+        if real_path(output).is_relative_to(real_path(folder)):
+            raise InputError(f"a report inside {folder} would be read as data: write it elsewhere")
+    digest_of = cache(file_digest)
     with tempfile.TemporaryDirectory() as scratch:
         if classes := dataset.class_mask():
             _log.info("The data has %d of the model's classes; the others are masked", len(classes))
@@ -87,7 +93,7 @@ def run_sweep(
         for seed, scenario in itertools.product(range(sweep.seeds), sweep.scenarios):
             plan = plan_stream(scenario, dataset, stray_photos, seed)
             setting = bundle.fingerprint, rig.hardware.engines[0], rig.hardware.environment
-            identity = _identity(plan)
+            identity = _identity(plan, digest_of)
             for cell in sweep.cells(scenario, seed):
                 key = hashlib.sha256(repr((setting, identity, cell, recipes[cell.method])).encode())
                 paths[cell] = path = output / "cells" / f"{key.hexdigest()[:24]}.json"
@@ -95,7 +101,7 @@ def run_sweep(
                     measurements[cell] = msgspec.json.decode(path.read_bytes(), type=Measurement)
                 except (FileNotFoundError, msgspec.DecodeError):
                     jobs[cell] = plan
-        (output / "cells").mkdir(parents=True, exist_ok=True)
+        make_folder(output / "cells")
         if measurements:
             _log.info("Resuming: %d of %d cells are done", len(measurements), len(paths))
         for cell, measurement in rig.measure(bundle, jobs, progress):
@@ -114,10 +120,9 @@ def _check_fits(cell: Cell, bundle: Bundle) -> object:
     return cell.recipe(bundle.manifest)
 
 
-def _identity(plan: list[Shot]) -> str:
-    """Changes if any frame's file, label or corruption does."""
-    digest = hashlib.sha256(str(REVISION).encode())
+def _identity(plan: list[Shot], digest_of: Callable[[str], str]) -> str:
+    """Changes if any frame's file, content, label or corruption does."""
+    digest = hashlib.sha256()
     for shot in plan:
-        status = Path(shot.photo.file).stat()
-        digest.update(ascii((shot, status.st_size, status.st_mtime_ns)).encode())
+        digest.update(ascii((shot, digest_of(shot.photo.file))).encode())
     return digest.hexdigest()

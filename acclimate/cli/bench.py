@@ -12,6 +12,7 @@ from typer import Argument, Option
 from acclimate.cli import shared
 from acclimate.cli.console import console, progress_display
 from acclimate.errors import InputError, first_line
+from acclimate.redaction import looks_like_an_address, redacted
 
 if TYPE_CHECKING:
     from acclimate.bench.results import Table
@@ -154,7 +155,7 @@ def bench(
             "seeds": str(sweep.seeds),
             "guard": "on" if sweep.guarded else "lifted from the published methods",
             "bundle": bundle.fingerprint,
-            "command": shlex.join(["acclimate", *sys.argv[1:]]),
+            "command": _command_line(),
             **({"preset": paper.description} if paper else {}),
         }
         write_report(output, tables, outcome.measurements, settings, hardware.environment)
@@ -168,6 +169,12 @@ def bench(
         f"The report is {output / 'report.html'}",
         sep="",
     )
+
+
+def _command_line() -> str:
+    """Reports get passed around, and a cluster's address may hold a secret."""
+    words = (redacted(word) if looks_like_an_address(word) else word for word in sys.argv[1:])
+    return shlex.join(["acclimate", *words])
 
 
 def _open_rig(

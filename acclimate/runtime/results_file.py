@@ -36,7 +36,8 @@ def open_stream(path: Path) -> BinaryIO | None:
     for descriptor in sorted(int(entry.name) for entry in Path("/dev/fd").iterdir()):
         with suppress(OSError):  # the listing's own is closed by now
             writes = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            if writes and os.path.samestat(status, os.fstat(descriptor)):
+            given = os.get_inheritable(descriptor)
+            if writes and given and os.path.samestat(status, os.fstat(descriptor)):
                 return open_descriptor(descriptor)
     return None if stat.S_ISREG(status.st_mode) else path.open("ab")
 
