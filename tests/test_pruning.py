@@ -84,3 +84,14 @@ def test_compacting_is_exact_for_any_choice_of_filters(name, frames):
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
     check()
+
+
+def test_padding_that_shifts_the_channels_is_compacted_exactly(frames):
+    module = nets.build("plain")
+    module.insert(7, nn.ConstantPad3d((0, 0, 0, 0, 1, -1), 0.0))
+    networks = derive_networks(module.eval(), nets.SMALL, 0.5)
+    expected, actual = (
+        Program(graph, [FEATURES])(torch.tensor(frames[:3]))[0]
+        for graph in (networks.masked, networks.compact)
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
