@@ -169,13 +169,12 @@ def test_a_grey_profile_is_applied(tmp_path, stored):
 
 
 def test_a_cmyk_profile_is_applied(tmp_path):
-    # Whatever the inks, this press prints a grey whose L* is 50.
+    # This press's cyan is a grey whose L* is 50. No ink is white, and any other is black.
     ramp, identity = bytes(range(256)), struct.pack(">9i", *np.eye(3, dtype=int).ravel() << 16)
-    table = (
-        b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + b"\x80" * 48 + ramp * 3
-    )
+    lab = b"".join(bytes([{0: 255, 8: 128}.get(inks, 0), 128, 128]) for inks in range(16))
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + identity + ramp * 4 + lab + ramp * 3
     press = icc_profile(b"prtr", b"CMYK", b"Lab ", b"A2B0", table)
-    PICTURE.convert("CMYK").save(tmp_path / "a.tif", icc_profile=press)
+    Image.new("CMYK", (64, 48), (255, 0, 0, 0)).save(tmp_path / "a.tif", icc_profile=press)
     assert difference(read_still(tmp_path / "a.tif", AS_IS), 119).max() <= 3
 
 

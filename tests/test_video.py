@@ -6,13 +6,13 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from acclimate.runtime.video_frames import DecodedFrame, prepare_frame
 from PIL import Image
 
 from acclimate import Preprocessing
 from acclimate.errors import InputError
 from acclimate.runtime.prefetch import decode
 from acclimate.runtime.sources import Source
+from acclimate.runtime.video_frames import DecodedFrame, prepare_frame
 
 SMALL = Preprocessing(size_hw=(32, 32), resize_hw=(32, 32))
 COLOUR = np.array([190, 110, 50])
@@ -130,7 +130,7 @@ def test_hdr_and_wide_colours_become_sdr(tmp_path, tag, transfer):
 @pytest.mark.parametrize("aspect", [Fraction(2), Fraction(1, 2)])
 def test_pixels_that_are_not_square(tmp_path, name, aspect):
     stored = Image.fromarray(square_on_black(96, 64)).resize((int(96 / aspect), 64))
-    frames = [as_frame(np.asarray(stored))] * 3
+    frames = [as_frame(np.asarray(stored))] * 10
     assert_shows_a_square(read(write(tmp_path / name, frames, sample_aspect_ratio=aspect))[0])
 
 
@@ -160,7 +160,7 @@ def test_mjpeg_with_exif_data_is_read(tmp_path):
 def test_interlaced_video_shows_one_moment(tmp_path):
     woven = square_on_black(64, 64)
     woven[1::2] = np.roll(woven[1::2], 16, 1)
-    path = write(tmp_path / "a.ts", [as_frame(woven)] * 3, options={"x264-params": "tff=1:qp=4"})
+    path = write(tmp_path / "a.ts", [as_frame(woven)] * 10, options={"x264-params": "tff=1:qp=4"})
     assert_shows_a_square(read(path)[0])
 
 

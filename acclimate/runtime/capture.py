@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -18,14 +19,25 @@ import av
 from acclimate.errors import InputError, first_line
 from acclimate.redaction import redacted
 from acclimate.runtime.addresses import Address
-from acclimate.runtime.video import open_container, video_stream
+from acclimate.runtime.devices import device_settings, open_device
+from acclimate.runtime.recordings import RecordingGuard
+from acclimate.runtime.video import VideoTrack, open_container
+from acclimate.runtime.video_frames import BT601, DecodedFrame
 
 # Without a picture for this long, the connection is given up.
 TIMEOUT_SECONDS = 10
 
 _GSTREAMER = "gst-launch-1.0"
-# Y4M has no field for the colour matrix, so it must be the one that FFmpeg assumes.
-_PIPELINE_END = "videoconvert ! video/x-raw,format=I420,colorimetry=bt601 ! y4menc ! fdsink"
+# Y4M has no field for the colour matrix, so it is fixed. GStreamer pads the rows of other sizes,
+# and y4menc passes the padding on; the pixel aspect makes up for the scaling.
+_PIPELINE_END = (
+    "videoconvert ! videoscale method=catrom add-borders=false ! "
+    "video/x-raw,format=I420,colorimetry=bt601,width=[8,32768,8],height=[2,32768,2] ! "
+    "y4menc ! fdsink"
+)
+
+# A URL gets the options of every protocol, as one may redirect to another.
+warnings.filterwarnings("ignore", "The demuxer did not use these options", module="acclimate")
 
 Container = av.container.InputContainer
 
@@ -36,16 +48,19 @@ def check_available(address: Address) -> None:
         if not shutil.which(_GSTREAMER):
             raise InputError(f"a pipeline needs {_GSTREAMER}: apt install gstreamer1.0-tools")
         _pipeline_words(address)
-    if address.kind == "device" and sys.platform not in ("linux", "darwin"):
-        raise InputError("a camera's index works on Linux and macOS: give a pipeline or a URL")
+    if address.kind == "device":
+        if sys.platform not in ("linux", "darwin"):
+            raise InputError("a camera's index works on Linux and macOS: give a pipeline or a URL")
+        device_settings(address)
 
 
 class Capture:
     def __init__(self, address: Address) -> None:
         self._address, self._stopped = address, False
         self._process: subprocess.Popen[str] | None = None
+        self._recordings = RecordingGuard()
 
-    def connect(self, deliver: Callable[[av.VideoFrame], None]) -> str:
+    def connect(self, deliver: Callable[[DecodedFrame], None]) -> str:
         """Delivers every frame until it is stopped or the connection ends, and then says why."""
         try:
             with self._open() as container:
@@ -64,16 +79,21 @@ class Capture:
     def _open(self) -> AbstractContextManager[Container]:
         if self._address.kind == "pipeline":
             return self._open_pipeline()
-        return (_open_url if self._address.kind == "url" else _open_device)(self._address)
+        if self._address.kind == "device":
+            return open_device(self._address, TIMEOUT_SECONDS)
+        return _open_url(self._address)
 
-    def _read(self, container: Container, deliver: Callable[[av.VideoFrame], None]) -> None:
-        stream, last_picture = video_stream(container), time.monotonic()
-        for packet in container.demux():
+    def _read(self, container: Container, deliver: Callable[[DecodedFrame], None]) -> None:
+        track, last_picture = VideoTrack(container), time.monotonic()
+        is_url, decoder = self._address.kind == "url", track.stream.codec_context
+        if not is_url and decoder.name == "rawvideo":
+            decoder.colorspace = BT601  # at any size, from a USB camera as from our pipeline
+        for packet in self._recordings.packets(container, track) if is_url else track.packets:
             if self._stopped:
                 return
             # Lost packets are everyday events, and the next key frame mends them.
             with suppress(av.InvalidDataError):
-                for frame in stream.decode(packet) if packet.stream is stream else ():
+                for frame in track.decode(packet) if track.owns(packet) else ():
                     last_picture = time.monotonic()
                     deliver(frame)
             if time.monotonic() - last_picture > TIMEOUT_SECONDS:
@@ -105,8 +125,8 @@ class Capture:
             listener = threading.Thread(target=complaints.extend, args=[lines], daemon=True)
             listener.start()
             try:
-                with av.open(
-                    pictures, "r", format="yuv4mpegpipe", buffer_size=1 << 20
+                with open_container(
+                    pictures, format="yuv4mpegpipe", buffer_size=1 << 20
                 ) as container:
                     yield container
             finally:
@@ -116,13 +136,6 @@ class Capture:
                 process.stderr.close()
                 if complaints:
                     raise InputError(f"GStreamer: {complaints[0].partition(': ')[2]}")
-
-
-def _open_device(address: Address) -> Container:
-    if sys.platform == "darwin":
-        return av.open(address.target, format="avfoundation", options={"framerate": "30"})
-    path = f"/dev/video{int(address.target)}" if address.target.isdigit() else address.target
-    return av.open(path, format="v4l2", timeout=TIMEOUT_SECONDS)
 
 
 def _open_url(address: Address) -> Container:
@@ -135,15 +148,11 @@ def _open_url(address: Address) -> Container:
         "tls_verify": "1",
         "ca_file": ssl.get_default_verify_paths().cafile or "",
     }
-    container = open_container(
+    return open_container(
         address.target,
         container_options={key: value for key, value in options.items() if value},
         timeout=TIMEOUT_SECONDS,
     )
-    if (container.duration or 0) > av.time_base:
-        container.close()
-        raise InputError("it is a recording and not a live stream: download it first")
-    return container
 
 
 def _pipeline_words(address: Address) -> list[str]:

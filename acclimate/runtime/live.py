@@ -6,15 +6,13 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-import av
-
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError
 from acclimate.runtime.addresses import Address
 from acclimate.runtime.backoff import Backoff
 from acclimate.runtime.capture import Capture
 from acclimate.runtime.sources import PendingFrame, Place
-from acclimate.runtime.video import prepare_frame
+from acclimate.runtime.video_frames import DecodedFrame, prepare_frame
 
 _LONGEST_BACKOFF_SECONDS = 10
 
@@ -24,7 +22,7 @@ _log = logging.getLogger(__name__)
 class _Arrival(NamedTuple):
     number: int
     timestamp: float
-    content: av.VideoFrame | InputError
+    content: DecodedFrame | InputError
 
 
 class LiveFeed:
@@ -79,13 +77,14 @@ class LiveFeed:
                 self._deliver(InputError(f"the camera is down: {cause}"))
             self._closed.wait(backoff.after_failure())
 
-    def _deliver_frame(self, frame: av.VideoFrame) -> None:
+    def _deliver_frame(self, decoded: DecodedFrame) -> None:
         if self._outage:
             self._outage = None
+            frame = decoded.frame
             _log.info("%s is up, at %d x %d", self._name, frame.width, frame.height)
-        self._deliver(frame)
+        self._deliver(decoded)
 
-    def _deliver(self, content: av.VideoFrame | InputError) -> None:
+    def _deliver(self, content: DecodedFrame | InputError) -> None:
         with self._lock:
             others = [a for a in self._waiting if not isinstance(a.content, type(content))]
             self._waiting = [*others, _Arrival(self._arrivals, time.time(), content)]

@@ -1,6 +1,8 @@
 """From a still or an array to the uint8 frame that an engine takes."""
 
 import io
+import stat
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError, first_line
 from acclimate.graph.structure import Array
+from acclimate.runtime.bit_depth import file_to_8_bits, grey_to_8_bits
 
 Picture = Image.Image | Array
 
@@ -20,11 +23,12 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVI
 def read_still(path: Path, preprocessing: Preprocessing) -> Array:
     Image.init()
     try:
+        check_is_file(path)
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             # JPEG can decode at 1/2 to 1/8 size. Twice the size needed keeps the result the same.
             side = 2 * max(preprocessing.resize_hw)
             image.draft(None, (side, side))
-            return prepare(image, preprocessing)
+            return prepare(file_to_8_bits(image, path), preprocessing)
     except UnidentifiedImageError as error:
         raise InputError(f"not a picture in a known format ({', '.join(_FORMATS)})") from error
     except InputError:
@@ -36,7 +40,7 @@ def read_still(path: Path, preprocessing: Preprocessing) -> Array:
 def prepare(picture: Picture, preprocessing: Preprocessing) -> Array:
     """Resize and crop as the model's own evaluation does."""
     if isinstance(picture, Image.Image):
-        _check_area(*picture.size)
+        check_area(*picture.size)
         image = _as_displayed(picture)
     elif not isinstance(picture, np.ndarray):
         raise InputError(
@@ -48,39 +52,60 @@ def prepare(picture: Picture, preprocessing: Preprocessing) -> Array:
             f"got {picture.dtype} shaped {picture.shape}"
         )
     else:
-        _check_area(picture.shape[1], picture.shape[0])
+        check_area(picture.shape[1], picture.shape[0])
         image = Image.fromarray(picture)
     resample = Image.Resampling[preprocessing.interpolation.upper()]
     box = _crop_box(image.width, image.height, preprocessing)
     return np.asarray(image.resize(preprocessing.size_hw[::-1], resample, box))
 
 
-def _check_area(width: int, height: int) -> None:
+def check_is_file(path: Path) -> None:
+    """Opening a named pipe would wait for ever."""
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        raise InputError(first_line(error)) from error
+    if not stat.S_ISREG(mode):
+        raise InputError("not a regular file")
+
+
+def check_area(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise InputError(
-            f"a frame may have up to {MAX_PIXELS // 10**6} megapixels, and is {width} x {height}"
+            f"a frame must have from one pixel to {MAX_PIXELS // 10**6} megapixels, "
+            f"and is {width} x {height}"
         )
 
 
 def _as_displayed(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB, with white behind what is transparent."""
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a copy
-        image = ImageOps.exif_transpose(image)
+    """Upright 8-bit sRGB, with white behind what is transparent."""
     if image.mode == "F":
         raise InputError("floating-point pixels have no fixed range; save them as 8 or 16 bits")
     if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit grey at 255.
-        grey = np.asarray(image).clip(0, 65535)
-        clear = grey == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(clear, 255, grey >> 8).astype(np.uint8))
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        srgb = ImageCms.createProfile("sRGB")
-        image = (
-            ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-        )
+        image = grey_to_8_bits(image)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would make a copy
+        image = ImageOps.exif_transpose(image)
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    profile = image.info.get("icc_profile")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, mode)):
+        return transform.apply(image.convert(mode))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile changes nothing, or is damaged: viewers then ignore it too."""
+    # Tried on colours, as sRGB goes by many names and a name proves nothing.
+    colours = Image.frombytes(mode, (32, 32), np.random.default_rng(0).bytes(32 * 32 * len(mode)))
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    change = np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))
+    return transform if np.abs(change).mean() > 0.5 else None
 
 
 def _crop_box(

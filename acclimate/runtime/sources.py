@@ -1,6 +1,9 @@
 """Stills, videos and folders of them, as frames in order."""
 
+import logging
 import os
+import stat
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,9 +24,15 @@ STILL_SUFFIXES = {
     *(".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 }
 VIDEO_SUFFIXES = {
-    *(".3gp", ".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mjpeg", ".mjpg", ".mkv"),
-    *(".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts", ".webm", ".wmv"),
+    *(".264", ".265", ".3g2", ".3gp", ".asf", ".av1", ".avc", ".avi", ".dav", ".divx", ".dv"),
+    *(".f4v", ".flv", ".h264", ".h265", ".hevc", ".ivf", ".m1v", ".m2t", ".m2ts", ".m2v", ".m4v"),
+    *(".mj2", ".mjpeg", ".mjpg", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".nut"),
+    *(".obu", ".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
 }
+_MOST_ENDINGS_SHOWN = 10
+
+_name_order = natsort.natsort_keygen(lambda name: name.casefold().rsplit(".", 1))
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,11 +62,18 @@ class Source:
         self.name, target = address.name, address.target
         if address.kind != "path":
             raise InputError(f"{self.name} is a live source, and this needs files")
-        if not os.path.exists(target):  # noqa: PTH110 (never raises)
-            raise InputError(f"the source '{redacted(target)}' doesn't exist")
-        self.files = _media_files(target) if Path(target).is_dir() else [target]
+        self._unlisted: dict[str, OSError] = {}
+        self._skipped: Counter[str] = Counter()
+        try:
+            is_folder = stat.S_ISDIR(os.stat(target).st_mode)  # noqa: PTH116 ('' is not '.')
+            self.files = list(self._walk(target, frozenset())) if is_folder else [target]
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            raise InputError(f"the source '{redacted(target)}' doesn't exist") from None
+        except OSError as error:
+            raise InputError(f"can't read '{redacted(target)}': {first_line(error)}") from None
         if not self.files:
-            raise InputError(f"the folder {self.name} holds no pictures or videos")
+            others = f", only {self._describe_skipped()}" if self._skipped else ""
+            raise InputError(f"the folder {self.name} holds no pictures or videos{others}")
 
     def frame_count(self) -> int | None:
         """None if a video doesn't state its length."""
@@ -70,22 +86,56 @@ class Source:
         return len(self.files) - len(videos) + sum(counts) if all(counts) else None
 
     def frames(self, preprocessing: Preprocessing) -> Iterator[PendingFrame]:
-        loaders = (item for file in self.files for item in _loaders(file, preprocessing))
+        """The same files give the same sequence. A still is not opened until it is loaded."""
+        if self._skipped:
+            _log.warning("%s: passed over %s", self.name, self._describe_skipped())
+            self._skipped.clear()
+        loaders = (item for file in self.files for item in self._loaders(file, preprocessing))
         for index, (file, time, load) in enumerate(loaders):
             yield PendingFrame(Place(self.name, index, file, time), load)
 
+    def _loaders(
+        self, file: str, preprocessing: Preprocessing
+    ) -> Iterator[tuple[str, float | None, Callable[[], Array]]]:
+        if file in self._unlisted:
+            yield file, None, partial(_fail, self._unlisted[file])
+        elif not is_video(file):
+            yield file, None, partial(read_still, Path(file), preprocessing)
+        else:
+            # FFmpeg takes a while to import, and stills don't need it.
+            from acclimate.runtime.video import read_video
+            from acclimate.runtime.video_frames import prepare_frame
 
-def _loaders(
-    file: str, preprocessing: Preprocessing
-) -> Iterator[tuple[str, float | None, Callable[[], Array]]]:
-    if not is_video(file):
-        yield file, None, partial(read_still, Path(file), preprocessing)
-        return
-    # FFmpeg takes a while to import, and stills don't need it.
-    from acclimate.runtime.video import prepare_frame, read_video
+            for time, frame in read_video(Path(file)):
+                yield file, time, partial(prepare_frame, frame, preprocessing)
 
-    for time, frame in read_video(Path(file)):
-        yield file, time, partial(prepare_frame, frame, preprocessing)
+    def _walk(self, folder: str, ancestors: frozenset[Path]) -> Iterator[str]:
+        """In natural name order. A link or subfolder that can't be followed counts as a file."""
+        if (real := Path(folder).resolve()) in ancestors:
+            return  # a link back up the tree
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: (_name_order(entry.name), entry.name))
+        for entry in entries:
+            if entry.name.startswith("."):
+                continue
+            try:
+                if entry.is_symlink():
+                    entry.stat()  # a broken one may stand for a whole folder
+                if entry.is_dir():
+                    yield from self._walk(entry.path, ancestors | {real})
+                elif is_media(entry.name):
+                    yield entry.path
+                else:
+                    self._skipped[_suffix(entry.name) or "with no ending"] += 1
+            except OSError as error:
+                self._unlisted[entry.path] = error
+                yield entry.path
+
+    def _describe_skipped(self) -> str:
+        commonest = self._skipped.most_common(_MOST_ENDINGS_SHOWN)
+        endings = ", ".join(f"{count:,} {ending}" for ending, count in commonest)
+        total, more = self._skipped.total(), ", ..." if len(self._skipped) > len(commonest) else ""
+        return f"{total:,} other file{'s' if total > 1 else ''} ({endings}{more})"
 
 
 def is_media(file: str) -> bool:
@@ -100,24 +150,5 @@ def _suffix(file: str) -> str:
     return os.path.splitext(file)[1].lower()  # noqa: PTH122 (several times quicker)
 
 
-def _media_files(root: str) -> list[str]:
-    """In natural name order, subfolders included, hidden files and other kinds left out."""
-    name_order = natsort.natsort_keygen(lambda name: name.casefold().rsplit(".", 1))
-
-    def walk(folder: str, ancestors: frozenset[Path]) -> Iterator[str]:
-        if (real := Path(folder).resolve()) in ancestors:
-            return  # a link back up the tree
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: (name_order(entry.name), entry.name))
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir():
-                yield from walk(entry.path, ancestors | {real})
-            elif is_media(entry.name):
-                yield entry.path
-
-    try:
-        return list(walk(root, frozenset()))
-    except OSError as error:
-        raise InputError(f"can't list {error.filename}: {first_line(error)}") from error
+def _fail(error: OSError) -> Array:
+    raise InputError(f"can't open the link or folder: {first_line(error)}")
