@@ -252,11 +252,9 @@ def test_joined_transport_streams_are_not_damaged(tmp_path):
 
 
 def test_a_folder_holds_recorders_formats(tmp_path):
-    frames = [as_frame(square_on_black(64, 64))] * 3
-    write(tmp_path / "a.264", frames)
-    write(tmp_path / "b.hevc", frames, "libx265", options={"x265-params": "log-level=none"})
-    write(tmp_path / "c.asf", frames, "wmv2")
-    write(tmp_path / "d.mxf", frames, "mpeg2video")
+    codecs = {"a.264": "libx264", "b.hevc": "libx265", "c.asf": "wmv2", "d.mxf": "mpeg2video"}
+    for name, codec in codecs.items():
+        write(tmp_path / name, [as_frame(square_on_black(64, 64)) for _ in range(3)], codec)
     # Many recorders' .dav files are bare H.264. FFmpeg can read Dahua's own, but not write it.
     (tmp_path / "e.dav").write_bytes((tmp_path / "a.264").read_bytes())
     items = read(tmp_path)
