@@ -13,13 +13,13 @@ from acclimate.adapt.sidecar import Sidecar, sidecar_settings
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.models import Model, open_model
-from acclimate.runtime.addresses import Location
 from acclimate.runtime.engines.choice import choose_engine
-from acclimate.runtime.pictures import Picture
+from acclimate.runtime.engines.swap import EnginePool
 from acclimate.runtime.results import FrameResult, Prediction, Summary
 from acclimate.runtime.scoring import unknown_threshold
-from acclimate.runtime.streams import Stream, streams
-from acclimate.runtime.swap import EnginePool
+from acclimate.runtime.sources.addresses import Location
+from acclimate.runtime.sources.pictures import Picture
+from acclimate.runtime.sources.streams import Stream, streams
 from acclimate.serving.camera import Camera, Shared
 from acclimate.serving.rota import Rota
 from acclimate.serving.states import States, open_states
@@ -81,7 +81,7 @@ class Classifier:
         self._lock, self._closed = threading.RLock(), False
         with ExitStack() as stack:
             states = stack.enter_context(closing(open_states(state, bundle)))
-            pool = stack.enter_context(closing(EnginePool(bundle, self.engine.open_classifier)))
+            pool = stack.enter_context(closing(EnginePool(bundle, self.engine)))
             stack.callback(self._close_cameras)
             learning = None
             if recipe:
@@ -192,7 +192,7 @@ class Classifier:
     def _reserve_engines(self, cameras: int) -> None:
         """A GPU's engine is slow to build, and may not fit. A CPU's can wait for the first swap."""
         if self._shared.learning and self.engine.device == "cuda":
-            self._shared.pool.reserve(cameras + 1)
+            self._shared.pool.reserve(cameras)
 
     def _forget(self, camera: Camera) -> None:
         with self._lock:

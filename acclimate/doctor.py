@@ -1,6 +1,6 @@
 """What is installed, and whether each engine gives right answers on this machine."""
 
-import importlib.metadata
+import importlib
 import platform
 import re
 from collections.abc import Iterator
@@ -8,15 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import onnxruntime
-
 from acclimate.bundle.folder import Bundle
 from acclimate.errors import EngineError
+from acclimate.runtime.cores import usable_cores
+from acclimate.runtime.engines.availability import (
+    has_onnx_runtime,
+    installed_version,
+    torch_obstacle,
+)
 from acclimate.runtime.engines.choice import ENGINES, choose_engine
 from acclimate.runtime.gpu import find_gpu
-from acclimate.runtime.prefetch import usable_cores
 
-_PACKAGES = ("acclimate", "torch", "tensorrt", "pycuda", "onnxruntime", "onnxruntime-gpu")
+_PACKAGES = (
+    *("acclimate", "torch", "tensorrt", "tensorrt-cu12", "tensorrt-cu13", "pycuda"),
+    *("onnxruntime", "onnxruntime-gpu"),
+)
 _JETPACK_BY_L4T = {"35": "5", "36": "6", "38": "7", "39": "7"}
 _TEGRA_RELEASE = Path("/etc/nv_tegra_release")
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
@@ -48,18 +54,24 @@ def environment() -> dict[str, str]:
             if release
             else "none"
         ),
-        **{name: _version(name) or "not installed" for name in _PACKAGES},
-        "ONNX Runtime providers": ", ".join(onnxruntime.get_available_providers()),
+        **{name: installed_version(name) or "not installed" for name in _PACKAGES},
+        "ONNX Runtime providers": (
+            ", ".join(importlib.import_module("onnxruntime").get_available_providers())
+            if has_onnx_runtime()
+            else "none"
+        ),
     }
 
 
 def installation_problems() -> Iterator[Finding]:
-    if _version("onnxruntime") and _version("onnxruntime-gpu"):
+    if (gpu := find_gpu()) and (obstacle := torch_obstacle(gpu)):
+        yield Finding("PyTorch, which learning needs", "failed", obstacle)
+    if installed_version("onnxruntime") and installed_version("onnxruntime-gpu"):
         yield Finding(
             "ONNX Runtime wheels",
             "failed",
             "onnxruntime and onnxruntime-gpu overwrite each other's files. Run: "
-            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu",
+            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install '.[gpu]'",
         )
 
 
@@ -75,6 +87,7 @@ def check_engines(bundle: Bundle) -> Iterator[Finding]:
             choice = choose_engine(name, precision)
             try:
                 choice.open_classifier(bundle, thorough=True).close()
+                choice.open_table(bundle).close()
                 choice.open_odp(bundle).close()
                 yield Finding(str(choice), "ok", "matches PyTorch as built, refreshed and restored")
             except EngineError as error:
@@ -98,13 +111,6 @@ def sample_bundle(folder: Path) -> Bundle:
             *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(32), nn.Linear(32, 10)),
         )
     return export_bundle(module, folder, preprocessing=Preprocessing(size_hw=(64, 64)))
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _search(path: Path, pattern: str) -> tuple[str, ...]:

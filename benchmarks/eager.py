@@ -14,8 +14,8 @@ from acclimate.adapt.methods import Recipe, recipe_for
 from acclimate.bench.corruptions import corrupt
 from acclimate.export.exporter import source_module
 from acclimate.models import open_model
-from acclimate.runtime.pictures import read_still
-from acclimate.runtime.sources import Source
+from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.pictures import read_still
 from benchmarks.serving import seconds
 
 FRAME_COUNT = 256

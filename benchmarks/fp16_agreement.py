@@ -15,8 +15,8 @@ from acclimate import Bundle
 from acclimate.bundle.manifest import CLASS_INDEX
 from acclimate.models import open_model
 from acclimate.runtime.engines.choice import choose_engine
-from acclimate.runtime.pictures import read_still
-from acclimate.runtime.sources import Source
+from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.pictures import read_still
 
 
 class HalfProductsInSingle(TorchDispatchMode):

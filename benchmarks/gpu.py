@@ -36,8 +36,8 @@ from acclimate.export.loading import load_model
 from acclimate.files import replace_file
 from acclimate.graph.structure import Graph, Port
 from acclimate.runtime.engines.choice import ENGINES, choose_engine, gpu_obstacle
+from acclimate.runtime.engines.swap import EnginePool, SwappingEngine
 from acclimate.runtime.gpu import find_gpu
-from acclimate.runtime.swap import EnginePool, SwappingEngine
 from benchmarks.mixed_precision import direction_cosines
 from benchmarks.serving import seconds
 from tests import nets
@@ -58,7 +58,7 @@ def conformance() -> dict[str, Any]:
             "pytest",
             "-q",
             "--tb=short",
-            "tests/test_conformance.py",
+            "tests/runtime/engines/test_conformance.py",
             "-k",
             chosen,
         ],

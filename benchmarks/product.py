@@ -21,8 +21,8 @@ from acclimate import Classifier, MethodOptions
 from acclimate.bundle.manifest import CLASS_INDEX
 from acclimate.models import open_model
 from acclimate.runtime.engines.choice import choose_engine
-from acclimate.runtime.prefetch import decoded_batches
-from acclimate.runtime.sources import Source
+from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.prefetch import decoded_batches
 from benchmarks import inputs
 from benchmarks.serving import seconds
 from tests.running import COMMAND

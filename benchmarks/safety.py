@@ -20,7 +20,7 @@ from acclimate.bench.metrics import estimate
 from acclimate.bench.rendering import render
 from acclimate.bench.scenarios import CLEAN, OUTAGES, Scenario, Shot, plan_stream
 from acclimate.models import open_model
-from acclimate.runtime.sources import Source
+from acclimate.runtime.sources.files import Source
 
 OUTAGE_FRAMES, RECOVERY_FRAMES, SCORED_FRAMES = 500, 256, 64
 

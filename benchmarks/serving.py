@@ -19,9 +19,9 @@ from acclimate.graph.structure import Graph, Port
 from acclimate.models import open_model
 from acclimate.runtime.engines.choice import choose_engine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-from acclimate.runtime.pictures import read_still
-from acclimate.runtime.sources import Source
-from acclimate.runtime.swap import EnginePool, SwappingEngine
+from acclimate.runtime.engines.swap import EnginePool, SwappingEngine
+from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.pictures import read_still
 
 FRAME_COUNT, BATCH, ROUNDS = 128, 8, 5
 

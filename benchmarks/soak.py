@@ -19,8 +19,8 @@ import psutil
 
 from acclimate import Preprocessing
 from acclimate.bench.corruptions import corrupt
-from acclimate.runtime.pictures import read_still
-from acclimate.runtime.sources import Source
+from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.pictures import read_still
 from tests import rtsp
 from tests.running import COMMAND, background
 

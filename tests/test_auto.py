@@ -12,8 +12,8 @@ from acclimate import Classifier, Decision, MethodOptions, export_bundle
 from acclimate.bench.datasets import Dataset
 from acclimate.bench.rendering import render
 from acclimate.bench.scenarios import OUTAGES, Scenario, plan_stream
-from acclimate.runtime.pictures import read_still
-from acclimate.runtime.sources import Source
+from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.pictures import read_still
 
 
 class Camera:

@@ -28,7 +28,7 @@ from acclimate.adapt.sidecar import Sidecar, SidecarLost
 from acclimate.bundle.folder import Bundle
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.base import Engine
-from acclimate.runtime.swap import SwappingEngine
+from acclimate.runtime.engines.swap import SwappingEngine
 
 # Looking holds the GIL, and a GPU could keep this thread looking all the time.
 _SHORTEST_BACKGROUND_ROUND_SECONDS = 0.1

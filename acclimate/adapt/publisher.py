@@ -9,7 +9,7 @@ from acclimate.adapt.guard import Ruling, Verdict
 from acclimate.adapt.remote import RemoteLearner
 from acclimate.bundle.norm_state import NormState
 from acclimate.graph.structure import Array
-from acclimate.runtime.swap import SwappingEngine
+from acclimate.runtime.engines.swap import SwappingEngine
 
 NOT_FINITE = Ruling("hold", "the candidate is not finite")
 

@@ -14,8 +14,8 @@ from acclimate.adapt.process import SidecarProcess
 from acclimate.bundle.folder import Bundle
 from acclimate.errors import InputError, SidecarError, first_line
 from acclimate.runtime.backoff import Backoff
+from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.engines.base import Device
-from acclimate.runtime.prefetch import usable_cores
 
 _LONGEST_BACKOFF_SECONDS = 60
 # For a process that is busy and never answers. It doubles each time that it runs out.

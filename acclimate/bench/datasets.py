@@ -12,7 +12,7 @@ from acclimate.bench.corruptions import CORRUPTIONS
 from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError, first_line
 from acclimate.files import cache_folder
-from acclimate.runtime.sources import Source, is_video
+from acclimate.runtime.sources.files import Source, is_video
 
 # Folders that archives wrap the wanted part in, or that name it among other parts.
 _INNER_FOLDERS = {

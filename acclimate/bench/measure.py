@@ -23,8 +23,8 @@ from acclimate.classifier import Classifier
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.choice import EngineChoice
-from acclimate.runtime.prefetch import decoded_batches
-from acclimate.runtime.sources import PendingFrame, Place
+from acclimate.runtime.sources.files import PendingFrame, Place
+from acclimate.runtime.sources.prefetch import decoded_batches
 
 _MOST_TIME_BINS, _FEWEST_FRAMES_IN_A_BIN = 48, 64
 _ODP_SAMPLE = 256

@@ -18,8 +18,8 @@ from acclimate.checksums import code_digest
 from acclimate.errors import InputError
 from acclimate.files import cache_errors, cache_folder, replace_file
 from acclimate.graph.structure import Array
-from acclimate.runtime.pictures import read_still
-from acclimate.runtime.prefetch import usable_cores
+from acclimate.runtime.cores import usable_cores
+from acclimate.runtime.sources.pictures import read_still
 
 _SEED = 1
 _IMAGENET_C_QUALITY = 85

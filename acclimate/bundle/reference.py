@@ -8,7 +8,6 @@ import numpy as np
 from acclimate.bundle.norm_state import NormState
 from acclimate.graph.structure import Array
 
-_ARRAYS = ("frames", "logits", "odp_degrees", "perturbed_logits")
 _STATE_PREFIX = "perturbed_state/"
 
 
@@ -19,17 +18,32 @@ class Reference:
     odp_degrees: Array
     perturbed_state: NormState
     perturbed_logits: Array
+    # The input of the last linear layer. Bundles from 0.1 lack it.
+    features: Array | None = None
+    perturbed_features: Array | None = None
 
     def to_arrays(self) -> dict[str, Array]:
         state = {
             _STATE_PREFIX + name: value for name, value in self.perturbed_state.tensors.items()
         }
-        return {name: getattr(self, name) for name in _ARRAYS} | state
+        return {n: v for n, v in vars(self).items() if isinstance(v, np.ndarray)} | state
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> "Reference":
-        state = {n.removeprefix(_STATE_PREFIX): v for n, v in arrays.items() if n not in _ARRAYS}
-        return cls(perturbed_state=NormState(1, state), **{name: arrays[name] for name in _ARRAYS})
+        state = {
+            name.removeprefix(_STATE_PREFIX): value
+            for name, value in arrays.items()
+            if name.startswith(_STATE_PREFIX)
+        }
+        return cls(
+            frames=arrays["frames"],
+            logits=arrays["logits"],
+            odp_degrees=arrays["odp_degrees"],
+            perturbed_state=NormState(1, state),
+            perturbed_logits=arrays["perturbed_logits"],
+            features=arrays.get("features"),
+            perturbed_features=arrays.get("perturbed_features"),
+        )
 
 
 def probe_frames(size_hw: tuple[int, int], count: int = 3) -> Array:

@@ -20,8 +20,8 @@ from acclimate.export.head import last_linear_nodes
 from acclimate.graph.program import Program
 from acclimate.graph.quantization import Form, Int8Graph, Ranges, quantizable_layers, ranged_values
 from acclimate.graph.structure import Array, Graph
-from acclimate.runtime.engines.choice import serving_graph
-from acclimate.runtime.self_check import ODP_FLOOR, relative_difference
+from acclimate.runtime.engines.graphs import in_half_precision
+from acclimate.runtime.engines.self_check import ODP_FLOOR, relative_difference
 
 # In points of accuracy.
 MOST_LOSS, MOST_SHIFTED_LOSS = 1.0, 2.0
@@ -97,7 +97,7 @@ class Yardstick:
 
 
 def check_fp16(bundle: Bundle, frames: Array) -> Agreement:
-    graph = serving_graph(bundle, "classifier", "fp16")
+    graph = in_half_precision(bundle.graph("classifier"))
     agreement = Yardstick(bundle, frames).measure("FP16", graph)
     if agreement.fault:
         raise CalibrationError(

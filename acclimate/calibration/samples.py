@@ -14,8 +14,8 @@ from acclimate.bench.datasets import Dataset, has_class_folders
 from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array, Graph
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-from acclimate.runtime.sources import Source
+from acclimate.runtime.engines.choice import open_on_cpu
+from acclimate.runtime.sources.files import Source
 
 FEWEST_SAMPLES, MOST_SAMPLES = 64, 384
 FEWEST_STRAYS, MOST_STRAYS = 32, 128
@@ -57,7 +57,7 @@ def shifted(frames: Array, corruptions: list[str], severity: int) -> Array:
 
 def run_all(graph: Graph, frames: Array, output: str) -> Array:
     batches = np.split(frames, range(_BATCH_SIZE, len(frames), _BATCH_SIZE))
-    with OnnxRuntimeEngine(graph) as engine:
+    with open_on_cpu(graph) as engine:
         return np.concatenate([engine.run(batch, [output])[0] for batch in batches])
 
 

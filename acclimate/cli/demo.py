@@ -42,7 +42,7 @@ def demo(
     from acclimate.demo.page import DemoPage
     from acclimate.demo.weather import FORECAST
     from acclimate.models import open_model
-    from acclimate.runtime.streams import streams
+    from acclimate.runtime.sources.streams import streams
 
     grouped = streams(source or ())
     stream = grouped[0] if grouped else None

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from acclimate.classifier import Classifier
     from acclimate.cluster.collector import Cluster
     from acclimate.runtime.results import Summary
-    from acclimate.runtime.streams import Stream
+    from acclimate.runtime.sources.streams import Stream
     from acclimate.serving.status import Watched
 
 
@@ -83,11 +83,11 @@ def run(
 ) -> None:
     """Classify frames while adapting to them, and write one JSON line for each."""
     from acclimate.models import open_model
-    from acclimate.runtime.addresses import read_camera_list
     from acclimate.runtime.engines.choice import choose_engine
-    from acclimate.runtime.resuming import job_key
-    from acclimate.runtime.sinks import JsonLinesSink
-    from acclimate.runtime.streams import streams
+    from acclimate.runtime.sinks.json_lines import JsonLinesSink
+    from acclimate.runtime.sinks.resuming import job_key
+    from acclimate.runtime.sources.addresses import read_camera_list
+    from acclimate.runtime.sources.streams import streams
 
     options = MethodOptions(
         budget=budget,
@@ -172,7 +172,7 @@ def _check_output(
     from acclimate.bundle.saved_state import SUFFIX
     from acclimate.cli.outputs import check_output
     from acclimate.files import real_path
-    from acclimate.runtime.sources import is_media
+    from acclimate.runtime.sources.files import is_media
     from acclimate.serving.states import LOCK_FILE
 
     real = real_path(output)

@@ -19,9 +19,9 @@ from acclimate.cluster.connection import Device, connected, devices, workers_err
 from acclimate.cluster.worker import Assignment, Origin, Report, Worker
 from acclimate.errors import ClusterError
 from acclimate.models import Model, open_model
-from acclimate.runtime.names import state_key
 from acclimate.runtime.results import FrameResult, Summary
-from acclimate.runtime.streams import Stream
+from acclimate.runtime.sources.names import state_key
+from acclimate.runtime.sources.streams import Stream
 from acclimate.serving.states import open_states
 from acclimate.serving.status import CameraStatus, Status, Tally, total
 

@@ -16,7 +16,7 @@ from acclimate.bundle.norm_state import NormState
 from acclimate.classifier import Classifier
 from acclimate.errors import ClusterError
 from acclimate.runtime.results import FrameResult
-from acclimate.runtime.streams import Stream
+from acclimate.runtime.sources.streams import Stream
 from acclimate.serving.states import States
 from acclimate.serving.status import Status, Tally
 

@@ -12,9 +12,9 @@ from PIL import Image
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
-from acclimate.runtime.pictures import prepare
-from acclimate.runtime.prefetch import decode, decoded_batches
-from acclimate.runtime.streams import Stream
+from acclimate.runtime.sources.pictures import prepare
+from acclimate.runtime.sources.prefetch import decode, decoded_batches
+from acclimate.runtime.sources.streams import Stream
 
 # Those in scikit-image's wheel that show something. Its documentation credits each.
 _PHOTOGRAPHS = (
@@ -62,7 +62,7 @@ def _looped(stream: Stream, preprocessing: Preprocessing) -> Generator[Array, No
 
 
 def _live(stream: Stream, preprocessing: Preprocessing) -> Generator[Array, None, None]:
-    from acclimate.runtime.live import LiveFeed
+    from acclimate.runtime.sources.live import LiveFeed
 
     arrived, give_up_at, problem = threading.Event(), 0.0, None
     with closing(LiveFeed(stream.addresses[0], preprocessing, 0, arrived)) as feed:

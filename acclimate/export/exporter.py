@@ -31,7 +31,7 @@ from acclimate.files import replacing_folder
 from acclimate.graph.program import Program
 from acclimate.graph.structure import Array, Graph
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-from acclimate.runtime.self_check import check_classifier, check_odp, check_outputs
+from acclimate.runtime.engines.self_check import check_classifier, check_odp, check_outputs
 
 # ONNX is a protobuf message, and those end at 2 GB.
 MAX_PARAMETERS = 500_000_000

@@ -1,7 +1,7 @@
 """INT8 as explicit Q/DQ nodes, in a form whose weights can be refreshed.
 
-ONNX Runtime's quantizer places the activations' nodes. The weights' are placed here, under names
-that a refresh can write to, since a new norm state changes every folded weight.
+A norm state multiplies each output channel's weights by one number. So the weights are rounded
+once, and a new state changes only each channel's scale, sign and bias.
 """
 
 from collections.abc import Collection, Mapping
@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from onnx import TensorProto, helper
 
+from acclimate.graph.rounding import round_keeping_sums
 from acclimate.graph.structure import Array, Graph, Node
 
 Form = Literal["cpu", "tensorrt"]
@@ -18,85 +18,152 @@ Ranges = Mapping[str, tuple[float, float]]
 
 # A CPU without VNNI saturates on 8-bit weights, and a bundle may run on any CPU.
 _LARGEST_WEIGHT: dict[Form, int] = {"cpu": 63, "tensorrt": 127}
+# TensorRT's scales are FP16.
+_SMALLEST_SCALE: dict[Form, float] = {"cpu": 1e-12, "tensorrt": 2.0**-24}
 # Half of INT32, which leaves the other half for the sum of the products.
 _LARGEST_BIAS = 2**30
-_SMALLEST_SCALE = 1e-12
+# Keeping sums matters only in the first layers, and doing it everywhere would slow the start.
+_WEIGHTS_WITH_KEPT_SUMS = 2_000_000
 _WEIGHTED = ("Conv", "Gemm", "MatMul")
 # On a CPU these stay in integers between two layers. TensorRT fuses them by itself.
 _GLUE = ("Add", "Clip", "MaxPool", "Relu")
 
 
 @dataclass(frozen=True)
-class _Layer:
+class QuantizedLayer:
     name: str
+    form: Form
     weight: str
     bias: str | None  # if it is quantized too
     axis: int  # of the weight's output channels
     input_scale: float
+    steps: Array  # the rounded weight, output channels first
+    peaks: tuple[Array, ...]  # the index of each channel's largest step
 
-    def quantize(self, constants: Mapping[str, Array], form: Form) -> dict[str, Array]:
-        weight = constants[self.weight]
-        others = tuple(axis for axis in range(weight.ndim) if axis != self.axis)
-        # A norm's scale of zero leaves a channel of zeros, and its Q/DQ scale must stay positive.
-        scale = np.maximum(np.abs(weight).max(others) / _LARGEST_WEIGHT[form], _SMALLEST_SCALE)
-        if form == "tensorrt":
-            return {f"{self.name}/scale": scale}
-        arrays = {}
-        if self.bias:
-            bias = constants[self.bias]
-            scale = np.maximum(scale, np.abs(bias) / (self.input_scale * _LARGEST_BIAS))
-            bias_scale = arrays[f"{self.name}/bias_scale"] = scale * np.float32(self.input_scale)
-            arrays[f"{self.name}/int32"] = np.rint(bias / bias_scale).astype(np.int32)
-        steps = np.rint(weight / np.expand_dims(scale, others)).astype(np.int8)
-        return arrays | {f"{self.name}/scale": scale, f"{self.name}/int8": steps}
+    def scale_of(self, weight: Array) -> Array:
+        """Each channel's, for a multiple of the weight that was rounded. It may be 0 or less."""
+        steps = self.steps[self.peaks]
+        values = np.moveaxis(weight, self.axis, 0)[self.peaks]
+        return np.asarray(values / np.where(steps, steps, 1), np.float32)
+
+    def scale_and_bias(self, scale: Array, bias: Array | None) -> dict[str, Array]:
+        """The scale keeps its sign, and grows until it is usable and the bias fits."""
+        size = np.maximum(np.abs(scale), _SMALLEST_SCALE[self.form])
+        if bias is None:
+            return {f"{self.name}/scale": np.copysign(size, scale)}
+        size = np.maximum(size, np.abs(bias) / (self.input_scale * _LARGEST_BIAS))
+        scale = np.copysign(size, scale)
+        bias_scale = scale * np.float32(self.input_scale)
+        return {
+            f"{self.name}/scale": scale,
+            f"{self.name}/bias_scale": bias_scale,
+            f"{self.name}/int32": np.rint(bias / bias_scale).astype(np.int32),
+        }
+
+    def constants(self, floats: Mapping[str, Array]) -> dict[str, Array]:
+        scale = self.scale_of(floats[self.weight])
+        arrays = self.scale_and_bias(np.abs(scale), floats[self.bias] if self.bias else None)
+        by_channel = (-1, *[1] * (self.steps.ndim - 1))
+        steps = self.steps * np.sign(scale).astype(np.int8).reshape(by_channel)
+        if self.form == "cpu":
+            return arrays | {f"{self.name}/int8": np.moveaxis(steps, 0, self.axis)}
+        # TensorRT rounds by itself, so it gets floats that lie on the steps.
+        size = arrays[f"{self.name}/scale"].astype(np.float16).astype(np.float32)
+        rounded = np.moveaxis(steps * size.reshape(by_channel), 0, self.axis)
+        return {f"{self.name}/scale": size, f"{self.name}/rounded": rounded}
 
 
 class Int8Graph:
-    """`graph` has the `layers`, named by their outputs, in INT8, and the rest as it was."""
+    """`graph` has the `layers`, named by their outputs, in INT8, and the rest as it was.
 
-    def __init__(self, source: Graph, ranges: Ranges, layers: Collection[str], form: Form) -> None:
+    `unfolded` has, by a folded weight's name, the weight that all its values are multiples of.
+    """
+
+    def __init__(
+        self,
+        source: Graph,
+        ranges: Ranges,
+        layers: Collection[str],
+        form: Form,
+        unfolded: Mapping[str, Array] | None = None,
+    ) -> None:
         self._form: Form = form
-        self._source = source.constants
+        self._unfolded = unfolded or {}
+        self.layers: list[QuantizedLayer] = []
         chosen = [node for node in quantizable_layers(source) if node.output in layers]
-        placed, originals = _with_quantized_activations(source, ranges, chosen, form)
-        self._layers: list[_Layer] = []
-        graph, producers = replace(placed, nodes=[]), placed.producers()
-        for node in placed.nodes:
-            if original := originals.get(node):
-                input_scale = float(placed.constants[producers[node.inputs[0]].inputs[1]])
-                node = replace(
-                    node, inputs=(node.inputs[0], *self._weigh(graph, original, input_scale))
-                )
-            graph.nodes.append(node)
+        quantized = _quantized_values(source, ranges, chosen, form)
+        graph = replace(source.copy(), nodes=[])
+        for node in source.nodes:
+            inputs = [f"{name}/dequantized" if name in quantized else name for name in node.inputs]
+            if node in chosen:
+                input_scale = graph.constants[f"{node.inputs[0]}/step"]
+                inputs[1:] = self._add_weights(graph, node, float(input_scale))
+            graph.nodes.append(replace(node, inputs=tuple(inputs)))
+            for name in filter(quantized.__contains__, node.outputs):
+                self._add_activation(graph, name, *quantized[name])
         self.graph = graph.trimmed()
+        self._names = set(self.graph.constants)
 
     def engine_weights(self, floats: Mapping[str, Array]) -> dict[str, Array]:
-        """What to give this graph's engine in the place of new float weights."""
-        weights, constants = dict(floats), {**self._source, **floats}
-        for layer in self._layers:
+        """What to give this graph's engine in the place of a norm state's float weights."""
+        weights = dict(floats)
+        for layer in self.layers:
             if layer.weight in floats:
-                weights |= layer.quantize(constants, self._form)
-        return {name: value for name, value in weights.items() if name in self.graph.constants}
+                weights |= layer.constants(floats)
+        return {name: value for name, value in weights.items() if name in self._names}
 
-    def _weigh(self, graph: Graph, node: Node, input_scale: float) -> list[str]:
+    def _add_activation(self, graph: Graph, name: str, low: float, high: float) -> None:
+        low, high, smallest = min(low, 0), max(high, 0), _SMALLEST_SCALE[self._form]
+        zero: Array
+        if self._form == "cpu":
+            step = max((high - low) / 255, smallest)
+            zero = np.array(round(-low / step), np.uint8)
+        else:
+            step, zero = max(-low / 127, high / 127, smallest), np.array(0, np.int8)
+        scaling = [
+            graph.constant(f"{name}/step", np.array(step, np.float32)),
+            graph.constant(f"{name}/zero_point", zero),
+        ]
+        steps = graph.add("QuantizeLinear", [name, *scaling], f"{name}/quantized")
+        graph.add("DequantizeLinear", [steps, *scaling], f"{name}/dequantized")
+
+    def _add_weights(self, graph: Graph, node: Node, input_scale: float) -> list[str]:
         """Adds the nodes that make the layer's weight and bias, and returns their names."""
-        weight, *bias = node.inputs[1:]
-        axis = 0 if node.op == "Conv" or node.attributes.get("transB") else 1
-        name, channels = f"{node.output}/weight", self._source[weight].shape[axis]
-        # TensorRT refuses a quantized bias.
-        in_int32 = self._form == "cpu" and bias and self._source[bias[0]].shape == (channels,)
-        layer = _Layer(name, weight, bias[0] if in_int32 else None, axis, input_scale)
-        self._layers.append(layer)
-        graph.constants |= layer.quantize(self._source, self._form)
+        layer = self._rounded(graph, node, input_scale)
+        self.layers.append(layer)
+        graph.constants |= layer.constants(graph.constants)
+        name, axis, channels = layer.name, layer.axis, len(layer.steps)
         scaling = [f"{name}/scale", graph.constant(f"{name}/zero", np.zeros(channels, np.int8))]
         if self._form == "tensorrt":
-            graph.add("QuantizeLinear", [weight, *scaling], f"{name}/int8", axis=axis)
+            graph.add("QuantizeLinear", [f"{name}/rounded", *scaling], f"{name}/int8", axis=axis)
         graph.add("DequantizeLinear", [f"{name}/int8", *scaling], name, axis=axis)
-        if layer.bias:
-            zero = graph.constant(f"{name}/bias_zero", np.zeros(channels, np.int32))
-            inputs = [f"{name}/int32", f"{name}/bias_scale", zero]
-            bias = [graph.add("DequantizeLinear", inputs, f"{name}/bias", axis=0)]
-        return [name, *bias]
+        if not layer.bias:
+            return [name, *node.inputs[2:]]
+        zero = graph.constant(f"{name}/bias_zero", np.zeros(channels, np.int32))
+        inputs = [f"{name}/int32", f"{name}/bias_scale", zero]
+        return [name, graph.add("DequantizeLinear", inputs, f"{name}/bias", axis=0)]
+
+    def _rounded(self, graph: Graph, node: Node, input_scale: float) -> QuantizedLayer:
+        name, *bias = node.inputs[1:]
+        axis = 0 if node.op == "Conv" or node.attributes.get("transB") else 1
+        weight = np.moveaxis(self._unfolded.get(name, graph.constants[name]), axis, 0)
+        flat, channels = weight.reshape(len(weight), -1), np.arange(len(weight))
+        peaks = np.abs(flat).argmax(1)
+        largest = np.maximum(np.abs(flat[channels, peaks]), np.float32(1e-30))
+        exact = (flat * (_LARGEST_WEIGHT[self._form] / largest)[:, None]).reshape(weight.shape)
+        is_early = sum(layer.steps.size for layer in self.layers) < _WEIGHTS_WITH_KEPT_SUMS
+        # TensorRT refuses a quantized bias.
+        in_int32 = self._form == "cpu" and bias and graph.constants[bias[0]].shape == channels.shape
+        return QuantizedLayer(
+            name=f"{node.output}/weight",
+            form=self._form,
+            weight=name,
+            bias=bias[0] if in_int32 else None,
+            axis=axis,
+            input_scale=input_scale,
+            steps=(round_keeping_sums(exact) if is_early else np.rint(exact)).astype(np.int8),
+            peaks=(channels, *np.unravel_index(peaks, weight.shape[1:])),
+        )
 
 
 def quantizable_layers(graph: Graph) -> list[Node]:
@@ -104,6 +171,7 @@ def quantizable_layers(graph: Graph) -> list[Node]:
         node
         for node in graph.nodes
         if node.op in _WEIGHTED
+        and node.inputs[0] not in graph.constants
         and all(name in graph.constants for name in node.inputs[1:])
         and (node.op == "Conv" or graph.constants[node.inputs[1]].ndim == 2)
     ]
@@ -129,61 +197,21 @@ def _glue(graph: Graph, layers: list[Node]) -> list[Node]:
     return glue
 
 
-def _with_quantized_activations(
-    source: Graph, ranges: Ranges, layers: list[Node], form: Form
-) -> tuple[Graph, dict[Node, Node]]:
-    """The graph, and for each of its quantized layers the source's node."""
-    from onnxruntime.quantization import QDQQuantizer, QuantType
-    from onnxruntime.quantization.calibrate import CalibrationMethod, TensorsData
-
-    if not layers:  # to the quantizer, no nodes means all of them
-        return source.copy(), {}
-    # Its work on the weights is thrown away, so it gets a small stand-in for each.
-    large = {
-        name: np.ones(1, np.float32) for name, value in source.constants.items() if value.size > 16
-    }
-    model = replace(source, constants=source.constants | large).to_onnx()
-    model.graph.value_info.extend(
-        helper.make_tensor_value_info(n, TensorProto.FLOAT, None) for n in ranges
-    )
-    on_cpu, glue = form == "cpu", _glue(source, layers)
-    quantizer = QDQQuantizer(
-        model,
-        per_channel=False,
-        reduce_range=False,
-        weight_qType=QuantType.QInt8,
-        activation_qType=QuantType.QUInt8 if on_cpu else QuantType.QInt8,
-        tensors_range=TensorsData(
-            CalibrationMethod.MinMax,
-            {
-                name: tuple(np.array(end, np.float32) for end in ends)
-                for name, ends in ranges.items()
-            },
-        ),
-        nodes_to_quantize=[node.name for node in layers + glue * on_cpu],
-        nodes_to_exclude=[],
-        op_types_to_quantize=[*_WEIGHTED, *_GLUE],
-        extra_options={
-            "ActivationSymmetric": not on_cpu,
-            "QuantizeBias": False,
-            "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"] if on_cpu else _WEIGHTED,
-        },
-    )
-    if not on_cpu:
+def _quantized_values(graph: Graph, ranges: Ranges, layers: list[Node], form: Form) -> Ranges:
+    """The activations that get a Q/DQ pair, each with its range."""
+    values, glue = {node.inputs[0]: ranges[node.inputs[0]] for node in layers}, _glue(graph, layers)
+    if form == "tensorrt":
         # TensorRT fuses an Add into its convolution if the other branch arrives in INT8.
         for add in (node for node in glue if node.op == "Add"):
-            skip = min(add.inputs, key=lambda name: len(source.upstream([name])))
-            quantizer.quantize_activation_tensor(skip)
-    quantizer.quantize_model()
-    quantizer.model.topological_sort()
-    placed = Graph.from_onnx(quantizer.model.model, {})
-    placed.constants |= source.constants
-    by_name, originals = {node.name: node for node in quantizable_layers(source)}, {}
-    for index, proto in enumerate(quantizer.model.nodes()):
-        if original := by_name.get(proto.name):
-            # A float layer that shares its weight with a quantized one got the stand-in too.
-            node = placed.nodes[index]
-            node = placed.nodes[index] = replace(node, inputs=node.inputs[:1] + original.inputs[1:])
-            if original in layers:
-                originals[node] = original
-    return placed, originals
+            skip = min(add.inputs, key=lambda name: len(graph.upstream([name])))
+            values[skip] = ranges[skip]
+        return values
+    values |= {node.output: ranges[node.output] for node in layers if node.op == "Conv"}
+    consumers = graph.consumers()
+    for node in glue:
+        source = node.inputs[0]
+        values[node.output] = values[source] if node.op == "MaxPool" else ranges[node.output]
+        # Quantizing to the activation's range clips as the activation does, so the two fuse.
+        if node.op in ("Clip", "Relu") and len(consumers[source]) == 1:
+            del values[source]
+    return values

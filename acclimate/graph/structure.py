@@ -48,9 +48,15 @@ class Graph:
     outputs: list[Port]
     nodes: list[Node]  # in execution order
     constants: dict[str, Array]
+    rows: Port | None = None  # a second input: see rows.py
+
+    @property
+    def inputs(self) -> list[Port]:
+        return [self.input, self.rows] if self.rows else [self.input]
 
     def copy(self) -> "Graph":
-        return Graph(self.input, list(self.outputs), list(self.nodes), dict(self.constants))
+        outputs, nodes = list(self.outputs), list(self.nodes)
+        return Graph(self.input, outputs, nodes, dict(self.constants), self.rows)
 
     def with_constants(self, values: Mapping[str, Array]) -> "Graph":
         """With new values for some constants, cast to the types that those have."""
@@ -103,6 +109,7 @@ class Graph:
             [rename_port(port) for port in self.outputs],
             [replace(n, inputs=rename(n.inputs), outputs=rename(n.outputs)) for n in self.nodes],
             dict(zip(rename(self.constants), self.constants.values(), strict=True)),
+            self.rows,
         )
 
     def cut_points(self) -> list[int]:
@@ -130,7 +137,7 @@ class Graph:
                 for n in self.nodes
             ],
             "acclimate",
-            [_value_info(self.input)],
+            [_value_info(port) for port in self.inputs],
             [_value_info(port) for port in self.outputs],
             initializers,
         )
@@ -158,7 +165,8 @@ class Graph:
             for node in model.graph.node
         ]
         outputs = [_port(value) for value in model.graph.output]
-        return cls(_port(model.graph.input[0]), outputs, nodes, constants)
+        frames, *rows = map(_port, model.graph.input)
+        return cls(frames, outputs, nodes, constants, *rows[:1])
 
 
 def onnx_type(dtype: Any) -> int:

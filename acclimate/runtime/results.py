@@ -31,6 +31,8 @@ class FrameResult:
     """When a live source's frame arrived, in seconds since 1970."""
     dropped: int | None = None
     """The frames of a live source that came since the last result, and were never served."""
+    region: str | None = None
+    """With regions, a frame gives one result for each."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Summary:
     """The times that it changed nothing."""
     rollbacks: int
     """The times that it went back to the source model."""
+    float_frames: int = 0
+    """Of a run in INT8, the frames that were served in floating point."""
 
     @property
     def frames_per_second(self) -> float:

@@ -12,14 +12,14 @@ from acclimate.adapt.adapter import Adapter, Gated, Learning
 from acclimate.adapt.gates import ServedBatch
 from acclimate.adapt.publisher import Decision
 from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS
-from acclimate.errors import EngineError, InputError, StateError
+from acclimate.errors import EngineError, InputError
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.choice import EngineChoice
-from acclimate.runtime.pictures import Picture, prepare
-from acclimate.runtime.prefetch import Decoded
+from acclimate.runtime.engines.swap import EnginePool
 from acclimate.runtime.results import FrameResult, Prediction, Summary
 from acclimate.runtime.scoring import familiarity, tempered_confidence
-from acclimate.runtime.swap import EnginePool, SwappingEngine
+from acclimate.runtime.sources.pictures import Picture, prepare
+from acclimate.runtime.sources.prefetch import Decoded
 from acclimate.serving.states import States
 from acclimate.serving.status import CameraStatus, Tally, total
 
@@ -51,11 +51,7 @@ class Camera:
         self._gated: Gated | None = None
         self._error: str | None = None
         self._closed = False
-        saved = shared.states.claim(name)
-        self._engine = SwappingEngine(shared.pool)
-        if saved and not self._engine.swap(saved):
-            self._engine.close()
-            raise StateError(f"{shared.choice} overflows on the saved state of {name}")
+        self._engine = shared.pool.add(name, shared.states.claim(name))
         self._kept = self._engine.state
         self._adapter = shared.learning and Adapter(
             shared.learning, name, self._engine, self._on_decision, self._on_gate
@@ -156,9 +152,10 @@ class Camera:
     def _serve(self, frames: Array) -> list[Prediction]:
         began, tally, limit = time.perf_counter(), self.tally, self._shared.unknown_below
         calibration, outputs = self._manifest.calibration, [CLASS_INDEX, CONFIDENCE, ENTROPY]
-        version, results = self._engine.run(frames, [*outputs, LOGITS] if calibration else outputs)
+        names = [*outputs, LOGITS] if calibration else outputs
+        ((version, results, _),) = self._shared.pool.run([(self._engine, frames)], names)
         tally.latencies.add(time.perf_counter() - began, len(frames))
-        class_index, confidence, entropy, *logits = results
+        class_index, confidence, entropy, *logits = results.values()
         if not np.isfinite(confidence).all():
             raise EngineError(f"{self._shared.choice} overflowed on a frame, at version {version}")
         reported = familiar = confidence
@@ -170,9 +167,11 @@ class Camera:
             batch = ServedBatch(numbers, frames, class_index, confidence, entropy, familiar)
             self._adapter.observe(batch, version)
         self._shared.states.check()
-        names = self._manifest.class_names
+        labels = self._manifest.class_names
         predictions = [
-            Prediction(index, names[index], sure, version, None if limit is None else score < limit)
+            Prediction(
+                index, labels[index], sure, version, None if limit is None else score < limit
+            )
             for index, sure, score in zip(
                 class_index.tolist(), reported.tolist(), familiar.tolist(), strict=True
             )

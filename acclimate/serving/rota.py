@@ -9,13 +9,14 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from acclimate.bundle.manifest import Preprocessing
-from acclimate.runtime.prefetch import decode, decoded_batches, usable_cores
+from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.results import FrameResult
-from acclimate.runtime.streams import Stream
+from acclimate.runtime.sources.prefetch import decode, decoded_batches
+from acclimate.runtime.sources.streams import Stream
 from acclimate.serving.camera import Camera
 
 if TYPE_CHECKING:
-    from acclimate.runtime.live import LiveFeed
+    from acclimate.runtime.sources.live import LiveFeed
 
 _LONGEST_WAIT_SECONDS = 0.1
 
@@ -48,7 +49,7 @@ class Rota:
             self._files.append(self._file_batches(stream))
             return
         # FFmpeg takes a while to import, and stills don't need it.
-        from acclimate.runtime.live import LiveFeed
+        from acclimate.runtime.sources.live import LiveFeed
 
         camera = self._resources.enter_context(closing(self._open_camera(stream.name)))
         camera.begin()

@@ -13,7 +13,7 @@ from acclimate.bundle.norm_state import NormState
 from acclimate.bundle.saved_state import SUFFIX, encode_state, read_state
 from acclimate.errors import StateError, first_line
 from acclimate.files import make_folder, replace_file
-from acclimate.runtime.names import former_keys, state_key
+from acclimate.runtime.sources.names import former_keys, state_key
 
 # A GPU can publish ten states a second, which would wear out a memory card.
 _SECONDS_BETWEEN_SAVES = 5

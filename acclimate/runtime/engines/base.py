@@ -22,12 +22,15 @@ class Engine(ABC):
     """One compiled graph, made from `(graph, settings)`. Any thread may call it, one at a time."""
 
     @abstractmethod
-    def run(self, frames: Array, outputs: Sequence[str]) -> list[Array]:
-        """The named outputs for uint8 RGB frames, shaped (batch, height, width, 3)."""
+    def run(self, frames: Array, outputs: Sequence[str], *rows: Array) -> list[Array]:
+        """The named outputs for uint8 RGB frames, shaped (batch, height, width, 3).
+
+        `rows` is the graph's second input, if it has one.
+        """
 
     @abstractmethod
     def refresh(self, weights: Mapping[str, Array]) -> None:
-        """Replace the named weights. It may be slow, so it is done to an engine on standby."""
+        """Replace all the refreshable weights. It may be slow, so it is done on standby."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,25 +1,30 @@
 """Which engine serves: the one that was asked for, or else the fastest that can run."""
 
-import importlib
 import logging
-import re
-from collections.abc import Callable, Mapping
+import math
+import timeit
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
 
-import onnxruntime
+import numpy as np
 
 from acclimate.bundle.folder import Bundle
-from acclimate.bundle.manifest import FEATURES, LOGITS, PIXELS, PRUNED_FEATURES
+from acclimate.bundle.manifest import CLASS_INDEX
 from acclimate.errors import EngineError, InputError, first_line
-from acclimate.graph.precision import with_half_precision
-from acclimate.graph.quantization import Form, Int8Graph
-from acclimate.graph.structure import Array, Graph
+from acclimate.graph.quantization import Form
+from acclimate.graph.structure import Graph
+from acclimate.runtime.engines.availability import NO_ONNX_RUNTIME, gpu_obstacle, has_onnx_runtime
 from acclimate.runtime.engines.base import Device, Engine, EngineSettings
+from acclimate.runtime.engines.graphs import TableGraph, in_half_precision, int8_graph
 from acclimate.runtime.engines.int8 import RequantizingEngine
-from acclimate.runtime.engines.onnx_runtime import CUDA_PROVIDER, OnnxRuntimeEngine
+from acclimate.runtime.engines.self_check import (
+    TOLERANCES,
+    check_classifier,
+    check_odp,
+    check_table,
+)
+from acclimate.runtime.engines.table import TableEngine
 from acclimate.runtime.gpu import find_gpu
-from acclimate.runtime.self_check import TOLERANCES, check_classifier, check_odp
 
 # Fastest first.
 ENGINES = ("tensorrt", "pytorch", "onnxruntime-cuda", "onnxruntime")
@@ -27,7 +32,8 @@ PRECISIONS = (*TOLERANCES, "int8")
 MAX_BATCH_SIZE = 1024
 
 _INT8_FORMS: dict[str, Form] = {"tensorrt": "tensorrt", "onnxruntime": "cpu"}
-_OLDEST_TENSORRT = (10, 3)
+# With so few pixels in a call, a CPU scales each layer's output while it is still in the cache.
+_TABLE_PIXELS_ON_CPU = 256 * 256
 _log = logging.getLogger(__name__)
 
 
@@ -43,75 +49,99 @@ class EngineChoice:
         gpu = find_gpu() if self.device == "cuda" else None
         return f"{self.name} in {self.precision.upper()} on {gpu.name if gpu else 'the CPU'}"
 
+    def in_float(self) -> "EngineChoice":
+        """In the precision that serves where INT8 doesn't."""
+        return replace(self, precision="fp16" if self.device == "cuda" else "fp32")
+
     def for_bundle(self, bundle: Bundle) -> "EngineChoice":
         """INT8, if no precision was asked for and the bundle was calibrated for it."""
-        if self.precision_is_default and self._has_int8(bundle):
-            return replace(self, precision="int8", precision_is_default=False)
-        if self.precision == "int8" and not self._has_int8(bundle):
+        chosen, int8 = replace(self, precision_is_default=False), bundle.manifest.int8
+        has_int8 = bool(int8 and _INT8_FORMS.get(self.name) in int8.forms)
+        if self.precision == "int8" and not has_int8:
             raise EngineError(
                 f"the bundle's INT8 was refused for {self.name}: use another precision"
-                if bundle.manifest.int8
+                if int8
                 else "the bundle has no INT8: acclimate calibrate BUNDLE SAMPLES --precision int8"
             )
-        return replace(self, precision_is_default=False)
+        if not (self.precision_is_default and has_int8):
+            return chosen
+        quantized = replace(chosen, precision="int8")
+        # Calibration timed the CPU's form, and couldn't time this one.
+        if self.name == "tensorrt" and _seconds(quantized, bundle) >= _seconds(chosen, bundle):
+            _log.info("Passing over INT8, which is no faster than FP16 on this GPU")
+            return chosen
+        return quantized
 
     def open_classifier(self, bundle: Bundle, *, thorough: bool = False) -> Engine:
+        """With the source's norm state folded in. A refresh folds in another."""
         # ONNX Runtime's refresh is a new build, so checking the first one covers it.
         refits = thorough or not self.name.startswith("onnxruntime")
-        check = partial(check_classifier, refreshes=refits)
-        return self._open(bundle, "classifier", bundle.source_engine_weights, check)
+        graph, weights = bundle.graph("classifier"), bundle.source_engine_weights
+        if self._form:
+            int8 = int8_graph(bundle, graph, self._form)
+            engine = self._build(self._typed(int8.graph), int8.engine_weights(weights))
+            engine = RequantizingEngine(engine, int8)
+        else:
+            engine = self._build(self._typed(graph), weights)
+        limit = self._tolerance(bundle)
+        self._prove(engine, lambda: check_classifier(engine, bundle, limit, refreshes=refits))
+        return engine
+
+    def open_table(self, bundle: Bundle) -> TableEngine:
+        """A GPU needs batches that mix norm states. ONNX Runtime on a CPU is faster without."""
+        if self.name != "onnxruntime":
+            try:
+                return self._open_table(bundle, None)
+            except EngineError as error:
+                _log.warning("Frames of different norm states can't share a batch, as %s", error)
+                return self._open_table(bundle, self.batch_size)
+        pixels = math.prod(bundle.manifest.preprocessing.size_hw)
+        return self._open_table(bundle, max(1, _TABLE_PIXELS_ON_CPU // pixels))
 
     def open_odp(self, bundle: Bundle) -> Engine:
-        return self._open(bundle, "odp", {}, check_odp)
+        graph = bundle.graph("odp")
+        graph = int8_graph(bundle, graph, self._form).graph if self._form else graph
+        engine = self._build(self._typed(graph))
+        self._prove(engine, lambda: check_odp(engine, bundle, self._tolerance(bundle)))
+        return engine
 
-    def _has_int8(self, bundle: Bundle) -> bool:
-        int8 = bundle.manifest.int8
-        return bool(int8 and _INT8_FORMS.get(self.name) in int8.forms)
+    @property
+    def _form(self) -> Form | None:
+        return _INT8_FORMS[self.name] if self.precision == "int8" else None
 
-    def _open(
-        self,
-        bundle: Bundle,
-        name: str,
-        refreshed: Mapping[str, Array],
-        check: Callable[[Engine, Bundle, float], None],
-    ) -> Engine:
-        int8 = None
-        if self.precision == "int8":
-            int8, tolerance = int8_graph(bundle, name, _INT8_FORMS[self.name])
-            graph, refreshed = int8.graph, int8.engine_weights(refreshed)
-        else:
-            graph, tolerance = (
-                serving_graph(bundle, name, self.precision),
-                TOLERANCES[self.precision],
-            )
-        settings = EngineSettings(self.device, self.batch_size, tuple(refreshed))
+    @property
+    def _is_half(self) -> bool:
+        return self.precision == "fp16" or self._form == "tensorrt"
+
+    def _typed(self, graph: Graph) -> Graph:
+        return in_half_precision(graph) if self._is_half else graph
+
+    def _tolerance(self, bundle: Bundle) -> float:
+        tolerance, int8 = TOLERANCES["fp16" if self._is_half else "fp32"], bundle.manifest.int8
+        return tolerance + (int8.forms[self._form].tolerance if int8 and self._form else 0)
+
+    def _open_table(self, bundle: Bundle, shared_by: int | None) -> TableEngine:
+        rows = TableGraph(bundle, int8=self._form, half=self._is_half, per_frame=not shared_by)
+        table = TableEngine(self._build(rows.take_graph()), rows.row, shared_by=shared_by)
+        self._prove(table.engine, lambda: check_table(table, bundle, self._tolerance(bundle)))
+        return table
+
+    def _build(self, graph: Graph, refreshable: Collection[str] = ()) -> Engine:
+        settings = EngineSettings(self.device, self.batch_size, tuple(refreshable))
         try:
-            engine = _constructor(self.name)(graph, settings)
+            return _constructor(self.name)(graph, settings)
         except Exception as error:  # PyTorch's and pycuda's errors share no base class
             raise EngineError(f"{self} can't start: {first_line(error)}") from error
-        engine = RequantizingEngine(engine, int8) if int8 else engine
+
+    def _prove(self, engine: Engine, check: Callable[[], None]) -> None:
         try:
-            check(engine, bundle, tolerance)
-        except EngineError as error:
+            check()
+        except (EngineError, RuntimeError) as error:
             engine.disown()
             engine.close()
             remedy = "--precision fp32" if self.precision != "fp32" else "another --engine"
-            raise EngineError(f"{self} failed its self-check: {error}. Try {remedy}") from error
-        return engine
-
-
-def serving_graph(bundle: Bundle, name: str, precision: str) -> Graph:
-    graph = bundle.graph(name)
-    ends = [FEATURES, PRUNED_FEATURES] if name == "odp" else [LOGITS]
-    return with_half_precision(graph, PIXELS, ends) if precision == "fp16" else graph
-
-
-def int8_graph(bundle: Bundle, name: str, form: Form) -> tuple[Int8Graph, float]:
-    """For a bundle that has the form. The number is the self-check's tolerance."""
-    int8 = bundle.manifest.int8
-    assert int8
-    graph = Int8Graph(bundle.graph(name), int8.ranges, int8.forms[form].layers, form)
-    return graph, int8.forms[form].tolerance
+            cause = first_line(error)
+            raise EngineError(f"{self} failed its self-check: {cause}. Try {remedy}") from error
 
 
 def choose_engine(
@@ -126,6 +156,8 @@ def choose_engine(
     obstacle = gpu_obstacle(name)
     if obstacle and name not in ("pytorch", "onnxruntime"):
         raise EngineError(f"the {name} engine can't run: {obstacle}")
+    if name == "onnxruntime" and not has_onnx_runtime():
+        raise EngineError(f"the {name} engine can't run: {NO_ONNX_RUNTIME}")
     if precision == "int8" and name not in _INT8_FORMS:
         raise EngineError(f"INT8 runs on {' and '.join(_INT8_FORMS)}, and not on the {name} engine")
     if obstacle:
@@ -133,27 +165,15 @@ def choose_engine(
     return EngineChoice(name, "cuda", precision or "fp16", batch_size or 128, not precision)
 
 
+def open_on_cpu(graph: Graph, refreshable: Collection[str] = ()) -> Engine:
+    """For export's and calibration's own passes."""
+    constructor = _constructor("onnxruntime" if has_onnx_runtime() else "pytorch")
+    return constructor(graph, EngineSettings(refreshable=tuple(refreshable)))
+
+
 def check_choice(what: str, value: str | None, choices: tuple[str, ...]) -> None:
     if value not in (None, *choices):
         raise InputError(f"unknown {what} '{value}'; choose from {', '.join(choices)}")
-
-
-def gpu_obstacle(name: str) -> str | None:
-    """Why an engine can't use a GPU here, with the remedy; None if it can."""
-    if name == "onnxruntime":
-        return "it runs on the CPU"
-    if find_gpu() is None:
-        return "no NVIDIA GPU is visible. Check the driver and CUDA_VISIBLE_DEVICES"
-    if name == "tensorrt":
-        return _tensorrt_obstacle()
-    if name == "pytorch":
-        has_cuda = importlib.import_module("torch").cuda.is_available()
-        return (
-            None if has_cuda else "this PyTorch build can't use the GPU. Install one for this CUDA"
-        )
-    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
-        return "there is no CUDA provider. Uninstall onnxruntime, then install onnxruntime-gpu"
-    return None
 
 
 def _fastest() -> str:
@@ -161,18 +181,24 @@ def _fastest() -> str:
         if (obstacle := gpu_obstacle(name)) is None:
             return name
         _log.warning("Passing over the %s engine: %s", name, obstacle)
-    return ENGINES[-1]
+    if has_onnx_runtime():
+        return "onnxruntime"
+    _log.warning("Serving with PyTorch, which is slower on a CPU, as %s", NO_ONNX_RUNTIME)
+    return "pytorch"
 
 
-def _tensorrt_obstacle() -> str | None:
-    try:
-        version = importlib.import_module("tensorrt").__version__
-        importlib.import_module("pycuda.driver")
-    except ImportError as error:
-        return f"{first_line(error)}. Run pip install '.[tensorrt]', or follow docs/jetson.md"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_TENSORRT:
-        return f"TensorRT {version} is installed, and 10.3 or later is needed"
-    return None
+def _seconds(choice: EngineChoice, bundle: Bundle) -> float:
+    """For one batch. It is timed once on a GPU and kept, so that later runs choose alike."""
+    from acclimate.runtime.engines.plan_cache import CacheEntry
+
+    key = bundle.fingerprint, repr(choice), repr(find_gpu())
+    if not (entry := CacheEntry("seconds", *key)).read():
+        frames = bundle.reference.frames
+        batch = np.resize(frames, (choice.batch_size, *frames.shape[1:]))
+        with choice.open_classifier(bundle) as engine:
+            times = timeit.repeat(lambda: engine.run(batch, [CLASS_INDEX]), number=1, repeat=10)
+        entry.write(repr(min(times)).encode())
+    return float(entry.read() or math.inf)
 
 
 def _constructor(name: str) -> Callable[[Graph, EngineSettings], Engine]:
@@ -184,4 +210,6 @@ def _constructor(name: str) -> Callable[[Graph, EngineSettings], Engine]:
         from acclimate.runtime.engines.pytorch import open_pytorch_engine
 
         return open_pytorch_engine
+    from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
+
     return OnnxRuntimeEngine

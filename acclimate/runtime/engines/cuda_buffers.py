@@ -40,8 +40,8 @@ class CudaBuffers:
         upload, self.compute = cuda.Stream(non_blocking), cuda.Stream(non_blocking)
         self._lanes = [_Lane(graph, chunk, execute, upload, self.compute) for _ in range(2)]
 
-    def run(self, frames: Array, outputs: Sequence[str]) -> list[Array]:
-        return run_in_lanes(self._lanes, self._chunk, frames, outputs)
+    def run(self, inputs: Sequence[Array], outputs: Sequence[str]) -> list[Array]:
+        return run_in_lanes(self._lanes, self._chunk, inputs, outputs)
 
     def close(self) -> None:
         cuda.Context.synchronize()
@@ -52,21 +52,22 @@ class _Lane:
     def __init__(
         self, graph: Graph, chunk: int, execute: Execute, upload: Any, compute: Any
     ) -> None:
-        self._input, self._execute = graph.input.name, execute
+        self._inputs, self._execute = [port.name for port in graph.inputs], execute
         self._upload, self._compute = upload, compute
         self._pinned: dict[str, Array] = {
             port.name: cuda.pagelocked_empty((chunk, *port.shape), port.dtype)
-            for port in (graph.input, *graph.outputs)
+            for port in (*graph.inputs, *graph.outputs)
         }
         self._device = {name: cuda.mem_alloc(array.nbytes) for name, array in self._pinned.items()}
         self._addresses = {name: int(memory) for name, memory in self._device.items()}
         self._uploaded, self._done = (cuda.Event(cuda.event_flags.DISABLE_TIMING) for _ in range(2))
 
-    def start(self, frames: Array, outputs: Sequence[str]) -> None:
-        count = len(frames)
-        pinned = self._pinned[self._input][:count]
-        pinned[:] = frames
-        cuda.memcpy_htod_async(self._device[self._input], pinned, self._upload)
+    def start(self, inputs: Sequence[Array], outputs: Sequence[str]) -> None:
+        count = len(inputs[0])
+        for name, values in zip(self._inputs, inputs, strict=True):
+            pinned = self._pinned[name][:count]
+            pinned[:] = values
+            cuda.memcpy_htod_async(self._device[name], pinned, self._upload)
         self._compute.wait_for_event(self._uploaded.record(self._upload))
         self._execute(count, self._addresses, self._compute.handle)
         for name in outputs:

@@ -11,8 +11,8 @@ class RequantizingEngine(Engine):
     def __init__(self, engine: Engine, graph: Int8Graph) -> None:
         self._engine, self._graph = engine, graph
 
-    def run(self, frames: Array, outputs: Sequence[str]) -> list[Array]:
-        return self._engine.run(frames, outputs)
+    def run(self, frames: Array, outputs: Sequence[str], *rows: Array) -> list[Array]:
+        return self._engine.run(frames, outputs, *rows)
 
     def refresh(self, weights: Mapping[str, Array]) -> None:
         self._engine.refresh(self._graph.engine_weights(weights))

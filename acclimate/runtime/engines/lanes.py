@@ -12,7 +12,7 @@ from acclimate.graph.structure import Array
 class Lane(Protocol):
     """Pinned and device buffers for one chunk."""
 
-    def start(self, frames: Array, outputs: Sequence[str]) -> None:
+    def start(self, inputs: Sequence[Array], outputs: Sequence[str]) -> None:
         """Queue the upload, the compute and the download, and return without waiting."""
 
     def finish(self, count: int, outputs: Sequence[str]) -> list[Array]:
@@ -25,7 +25,7 @@ def chunk_size(batch_size: int) -> int:
 
 
 def run_in_lanes(
-    lanes: Sequence[Lane], chunk: int, frames: Array, outputs: Sequence[str]
+    lanes: Sequence[Lane], chunk: int, inputs: Sequence[Array], outputs: Sequence[str]
 ) -> list[Array]:
     running: deque[tuple[Lane, int]] = deque()
     results = []
@@ -34,12 +34,12 @@ def run_in_lanes(
         lane, count = running.popleft()
         results.append(lane.finish(count, outputs))
 
-    for number, start in enumerate(range(0, len(frames), chunk)):
+    for number, start in enumerate(range(0, len(inputs[0]), chunk)):
         if len(running) == len(lanes):
             finish_oldest()
-        lane, part = lanes[number % len(lanes)], frames[start : start + chunk]
-        lane.start(part, outputs)
-        running.append((lane, len(part)))
+        lane, parts = lanes[number % len(lanes)], [each[start : start + chunk] for each in inputs]
+        lane.start(parts, outputs)
+        running.append((lane, len(parts[0])))
     while running:
         finish_oldest()
     return [np.concatenate(parts) for parts in zip(*results, strict=True)]

@@ -8,30 +8,32 @@ import onnxruntime
 
 from acclimate.errors import EngineError, first_line
 from acclimate.graph.structure import Array, Graph
+from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.engines.base import Engine, EngineSettings
-from acclimate.runtime.prefetch import usable_cores
 
-CUDA_PROVIDER = "CUDAExecutionProvider"
 _PROVIDERS = {
     "cpu": ("CPUExecutionProvider", {}),
     # The default search for convolution kernels would run again at every refresh.
-    "cuda": (CUDA_PROVIDER, {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}),
+    "cuda": ("CUDAExecutionProvider", {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}),
 }
 
 
 class OnnxRuntimeEngine(Engine):
     def __init__(self, graph: Graph, settings: EngineSettings | None = None) -> None:
-        self._graph = graph
+        self._inputs = [port.name for port in graph.inputs]
         self._device = settings.device if settings else "cpu"
         # From 1.21 it can use the CUDA libraries that pip installed for PyTorch.
         if self._device == "cuda" and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()
-        self._session = self._new_session()
+        self._session = self._new_session(graph)
+        # A session copies the weights. Only a refresh needs the graph again, and brings its own.
+        self._graph = None if settings and not settings.refreshable else graph
 
-    def run(self, frames: Array, outputs: Sequence[str]) -> list[Array]:
-        frames = np.ascontiguousarray(frames)
+    def run(self, frames: Array, outputs: Sequence[str], *rows: Array) -> list[Array]:
+        inputs = [np.ascontiguousarray(values) for values in (frames, *rows)]
         binding = self._session.io_binding()
-        binding.bind_cpu_input(self._graph.input.name, frames)
+        for name, values in zip(self._inputs, inputs, strict=True):
+            binding.bind_cpu_input(name, values)
         for name in outputs:
             binding.bind_output(name, self._device)
         try:
@@ -43,17 +45,18 @@ class OnnxRuntimeEngine(Engine):
         return list(binding.copy_outputs_to_cpu())
 
     def refresh(self, weights: Mapping[str, Array]) -> None:
-        self._graph, self._session = self._graph.with_constants(weights), None  # to free it first
-        self._session = self._new_session()
+        assert self._graph
+        self._session = None  # to free it first
+        self._session = self._new_session(self._graph.with_constants(weights))
 
     def close(self) -> None:
-        self._session = None
+        self._session = self._graph = None
 
-    def _new_session(self) -> onnxruntime.InferenceSession:
+    def _new_session(self, graph: Graph) -> onnxruntime.InferenceSession:
         # Parsing a model holds the GIL, and would stall serving if the weights were inside it.
         large = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(value))
-            for name, value in self._graph.constants.items()
+            for name, value in graph.constants.items()
             if (value.dtype.kind == "f" or value.dtype == np.int8) and value.size > 16
         }
         options = onnxruntime.SessionOptions()
@@ -65,7 +68,7 @@ class OnnxRuntimeEngine(Engine):
         # Spinning threads take the cores from decoding, the standby and the sidecar. With them
         # a swap delays a frame three times as long.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        model = self._graph.to_onnx(external=large).SerializeToString()
+        model = graph.to_onnx(external=large).SerializeToString()
         provider = _PROVIDERS[self._device]
         try:
             session = onnxruntime.InferenceSession(

@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Iterable
 
+import numpy as np
 import tensorrt as trt
 
 from acclimate.errors import EngineError
-from acclimate.graph.structure import Port
+from acclimate.graph.structure import Array, Port
 from acclimate.runtime.engines.plan_cache import CacheEntry
 
 _log = logging.getLogger(__name__)
@@ -17,9 +18,14 @@ _SECONDS_BETWEEN_REPORTS = 10
 LOGGER = trt.Logger(trt.Logger.Severity.ERROR)
 
 
+def weights_buffer(value: Array) -> Array:
+    """A copy that TensorRT takes. It compares dtypes by identity, which pickling doesn't keep."""
+    return np.array(value, order="C").view(value.dtype.name)
+
+
 class PlanBuilder:
     def __init__(
-        self, model: bytes, frames: Port, max_batch: int, refittable: Iterable[str]
+        self, model: bytes, inputs: Iterable[Port], max_batch: int, refittable: Iterable[str]
     ) -> None:
         self._builder = trt.Builder(LOGGER)
         strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -32,8 +38,9 @@ class PlanBuilder:
         self.config = self._builder.create_builder_config()
         self.config.clear_flag(trt.BuilderFlag.TF32)
         profile = self._builder.create_optimization_profile()
-        smallest, largest = (trt.Dims([batch, *frames.shape]) for batch in (1, max_batch))
-        profile.set_shape(frames.name, smallest, largest, largest)
+        for port in inputs:
+            smallest, largest = (trt.Dims([batch, *port.shape]) for batch in (1, max_batch))
+            profile.set_shape(port.name, smallest, largest, largest)
         self.config.add_optimization_profile(profile)
         for name in refittable:
             # Plain REFIT would cost fusions, and REFIT_IDENTICAL forbids new values.

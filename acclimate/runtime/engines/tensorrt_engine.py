@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import tensorrt as trt
 
 from acclimate.errors import EngineError
@@ -11,18 +10,18 @@ from acclimate.runtime.engines.base import Engine, EngineSettings
 from acclimate.runtime.engines.cuda_buffers import CudaBuffers, gpu_context
 from acclimate.runtime.engines.lanes import chunk_size
 from acclimate.runtime.engines.plan_cache import CacheEntry
-from acclimate.runtime.engines.tensorrt_build import LOGGER, PlanBuilder
+from acclimate.runtime.engines.tensorrt_build import LOGGER, PlanBuilder, weights_buffer
 from acclimate.runtime.gpu import find_gpu
 
 
 class TensorRtEngine(Engine):
     def __init__(self, graph: Graph, settings: EngineSettings) -> None:
-        self._input, chunk = graph.input, chunk_size(settings.batch_size)
+        self._inputs, chunk = graph.inputs, chunk_size(settings.batch_size)
         # The binding keeps alive each array that it is given, so it gets these once, and a
         # refresh writes into them.
-        self._weights = {
-            name: np.array(graph.constants[name], order="C") for name in settings.refreshable
-        }
+        self._weights = {n: weights_buffer(graph.constants[n]) for n in settings.refreshable}
+        # A refit may also ask for those that TensorRT has fused with them.
+        self._fixed = {n: v for n, v in graph.constants.items() if n not in self._weights}
         self._refitter: trt.Refitter | None = None
         with gpu_context():
             self._runtime = trt.Runtime(LOGGER)
@@ -32,9 +31,9 @@ class TensorRtEngine(Engine):
                 raise EngineError("the GPU has no memory for this engine: try a smaller batch size")
             self._buffers = CudaBuffers(graph, chunk, self._execute)
 
-    def run(self, frames: Array, outputs: Sequence[str]) -> list[Array]:
+    def run(self, frames: Array, outputs: Sequence[str], *rows: Array) -> list[Array]:
         with gpu_context():
-            return self._buffers.run(frames, outputs)
+            return self._buffers.run([frames, *rows], outputs)
 
     def refresh(self, weights: Mapping[str, Array]) -> None:
         for name, value in weights.items():
@@ -62,7 +61,7 @@ class TensorRtEngine(Engine):
             cached = self._plan.read()
             if cached and (engine := self._runtime.deserialize_cuda_engine(cached)):
                 return engine
-            builder = PlanBuilder(model, graph.input, chunk, self._weights)
+            builder = PlanBuilder(model, graph.inputs, chunk, self._weights)
             plan = builder.build(CacheEntry("timings", *target))
             if not (engine := self._runtime.deserialize_cuda_engine(plan)):
                 raise EngineError("TensorRT can't load the plan that it just built; see above")
@@ -71,22 +70,30 @@ class TensorRtEngine(Engine):
 
     def _new_refitter(self) -> trt.Refitter:
         refitter = trt.Refitter(self._engine, LOGGER)
-        for name, array in self._weights.items():
+
+        def supply(name: str, array: Array) -> None:
             if not refitter.set_named_weights(name, trt.Weights(array)):
                 wanted = refitter.get_weights_prototype(name)
                 raise EngineError(
                     f"TensorRT refuses the weight {name}: it got {array.size} of {array.dtype}, "
                     f"and expects {wanted.size} of {wanted.dtype}"
                 )
-        if missing := refitter.get_missing_weights():
-            raise EngineError(f"a TensorRT refit also needs the weights {', '.join(missing)}")
+
+        for name, array in self._weights.items():
+            supply(name, array)
+        while missing := refitter.get_missing_weights():
+            if unknown := [name for name in missing if name not in self._fixed]:
+                raise EngineError(f"a TensorRT refit also needs the weights {', '.join(unknown)}")
+            for name in missing:
+                self._weights[name] = weights_buffer(self._fixed.pop(name))
+                supply(name, self._weights[name])
         return refitter
 
     def _execute(self, count: int, addresses: Mapping[str, int], stream: int) -> None:
-        context, shape = self._context, (count, *self._input.shape)
+        context = self._context
         if not (
-            context.set_input_shape(self._input.name, shape)
+            all(context.set_input_shape(port.name, (count, *port.shape)) for port in self._inputs)
             and all(context.set_tensor_address(*item) for item in addresses.items())
             and context.execute_async_v3(stream)
         ):
-            raise EngineError(f"TensorRT could not run a batch shaped {shape}; see above")
+            raise EngineError(f"TensorRT could not run a batch of {count}; see above")

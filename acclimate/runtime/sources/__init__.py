@@ -1,0 +1,1 @@
+"""Files and live cameras, to the frames and crops that an engine takes."""
