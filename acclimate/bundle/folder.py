@@ -62,6 +62,8 @@ class Bundle:
 
     def graph(self, name: str) -> Graph:
         """One of the bundle's graphs, holding the source model's weights."""
+        if name == "odp" and (reason := self.manifest.why_no_pruned_model):
+            raise BundleError(f"the bundle {self.path} has no pruned model: {reason}")
         try:
             model = onnx.load_from_string(self._graph_files[f"{name}.onnx"])
             return Graph.from_onnx(model, {**self.weights, **self.source_engine_weights})

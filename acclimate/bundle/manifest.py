@@ -75,6 +75,9 @@ class Manifest(Struct, frozen=True, kw_only=True):
     norms: tuple[NormLayer, ...]
     folds: tuple[Fold, ...]
     prune_ratio: float
+    # A part that export couldn't make is left out, and these say why.
+    why_no_pruned_model: str | None = None
+    why_no_learning: str | None = None
     calibration: Calibration | None = None
     sha256: dict[str, str] = {}  # by file name
 
