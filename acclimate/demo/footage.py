@@ -65,7 +65,7 @@ def _live(stream: Stream, preprocessing: Preprocessing) -> Generator[Array, None
     from acclimate.runtime.sources.live import LiveFeed
 
     arrived, give_up_at, problem = threading.Event(), 0.0, None
-    with closing(LiveFeed(stream.addresses[0], preprocessing, 0, arrived)) as feed:
+    with closing(LiveFeed(stream, preprocessing, arrived)) as feed:
         while not problem or time.monotonic() < give_up_at:
             arrived.wait(1)
             arrived.clear()

@@ -53,7 +53,7 @@ class Rota:
 
         camera = self._resources.enter_context(closing(self._open_camera(stream.name)))
         camera.begin()
-        feed = LiveFeed(stream.addresses[0], self._preprocessing, stream.done, self._arrived)
+        feed = LiveFeed(stream, self._preprocessing, self._arrived)
         self._live.append((camera, self._resources.enter_context(closing(feed))))
 
     def turn(self) -> Iterator[FrameResult]:

@@ -16,7 +16,8 @@ from acclimate.errors import InputError, first_line
 from acclimate.graph.structure import Array
 from acclimate.redaction import redacted
 from acclimate.runtime.sources.addresses import Address, parse_address
-from acclimate.runtime.sources.pictures import read_still
+from acclimate.runtime.sources.crops import load_still
+from acclimate.runtime.sources.regions import Regions
 
 # HEIC is listed so that such photos are reported as unreadable, not passed over.
 STILL_SUFFIXES = {
@@ -52,6 +53,7 @@ class Place:
 class PendingFrame:
     place: Place
     load: Callable[[], Array]  # the costly part, safe to call from any thread; raises InputError
+    regions: Regions | None = None  # if any, `load` gives a stack of their crops
 
 
 class Source:
@@ -85,29 +87,33 @@ class Source:
         counts = [count_frames(video) or 0 for video in videos]
         return len(self.files) - len(videos) + sum(counts) if all(counts) else None
 
-    def frames(self, preprocessing: Preprocessing) -> Iterator[PendingFrame]:
+    def frames(
+        self, preprocessing: Preprocessing, regions: Regions | None = None
+    ) -> Iterator[PendingFrame]:
         """The same files give the same sequence. A still is not opened until it is loaded."""
         if self._skipped:
             _log.warning("%s: passed over %s", self.name, self._describe_skipped())
             self._skipped.clear()
-        loaders = (item for file in self.files for item in self._loaders(file, preprocessing))
+        loaders = (
+            item for file in self.files for item in self._loaders(file, preprocessing, regions)
+        )
         for index, (file, time, load) in enumerate(loaders):
-            yield PendingFrame(Place(self.name, index, file, time), load)
+            yield PendingFrame(Place(self.name, index, file, time), load, regions)
 
     def _loaders(
-        self, file: str, preprocessing: Preprocessing
+        self, file: str, preprocessing: Preprocessing, regions: Regions | None
     ) -> Iterator[tuple[str, float | None, Callable[[], Array]]]:
         if file in self._unlisted:
             yield file, None, partial(_fail, self._unlisted[file])
         elif not is_video(file):
-            yield file, None, partial(read_still, Path(file), preprocessing)
+            yield file, None, partial(load_still, Path(file), preprocessing, regions)
         else:
             # FFmpeg takes a while to import, and stills don't need it.
             from acclimate.runtime.sources.video import read_video
             from acclimate.runtime.sources.video_frames import prepare_frame
 
             for time, frame in read_video(Path(file)):
-                yield file, time, partial(prepare_frame, frame, preprocessing)
+                yield file, time, partial(prepare_frame, frame, preprocessing, regions)
 
     def _walk(self, folder: str, ancestors: frozenset[Path]) -> Iterator[str]:
         """In natural name order. A link or subfolder that can't be followed counts as a file."""

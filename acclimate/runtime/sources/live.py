@@ -9,9 +9,9 @@ from typing import NamedTuple
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError
 from acclimate.runtime.backoff import Backoff
-from acclimate.runtime.sources.addresses import Address
 from acclimate.runtime.sources.capture import Capture
 from acclimate.runtime.sources.files import PendingFrame, Place
+from acclimate.runtime.sources.streams import Stream
 from acclimate.runtime.sources.video_frames import DecodedFrame, prepare_frame
 
 _LONGEST_BACKOFF_SECONDS = 10
@@ -29,12 +29,13 @@ class LiveFeed:
     """Every frame is decoded, as the next needs it. Only those that are taken become RGB."""
 
     def __init__(
-        self, address: Address, preprocessing: Preprocessing, first: int, arrived: threading.Event
+        self, stream: Stream, preprocessing: Preprocessing, arrived: threading.Event
     ) -> None:
-        """It counts frames from `first`, and sets `arrived` whenever there is something to take."""
+        """It sets `arrived` whenever there is something to take."""
+        (address,), self._regions = stream.addresses, stream.regions
         self._name, self._preprocessing, self._arrived = address.name, preprocessing, arrived
         self._capture = Capture(address)
-        self._arrivals = self._taken = first
+        self._arrivals = self._taken = stream.done
         self._waiting: list[_Arrival] = []  # the newest frame and the newest outage, at most
         self._outage: str | None = None
         self._bug: Exception | None = None
@@ -54,7 +55,8 @@ class LiveFeed:
                 self._arrived.set()
         dropped, self._taken = index - self._taken, index + 1
         place = Place(self._name, index, None, None, timestamp, dropped)
-        return PendingFrame(place, partial(prepare_frame, content, self._preprocessing))
+        load = partial(prepare_frame, content, self._preprocessing, self._regions)
+        return PendingFrame(place, load, self._regions)
 
     def close(self) -> None:
         self._closed.set()

@@ -2,6 +2,8 @@
 
 import io
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -21,14 +23,21 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVI
 
 
 def read_still(path: Path, preprocessing: Preprocessing) -> Array:
+    # JPEG can decode at 1/2 to 1/8 size. Twice the size needed keeps the result the same.
+    with open_still(path, 2 * max(preprocessing.resize_hw)) as image:
+        return prepare(image, preprocessing)
+
+
+@contextmanager
+def open_still(path: Path, short_side: int | None = None) -> Iterator[Image.Image]:
+    """At full resolution, unless `short_side` is enough. Its pixels are decoded on first use."""
     Image.init()
     try:
         check_is_file(path)
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-            # JPEG can decode at 1/2 to 1/8 size. Twice the size needed keeps the result the same.
-            side = 2 * max(preprocessing.resize_hw)
-            image.draft(None, (side, side))
-            return prepare(file_to_8_bits(image, path), preprocessing)
+            if short_side:
+                image.draft(None, (short_side, short_side))
+            yield file_to_8_bits(image, path)
     except UnidentifiedImageError as error:
         raise InputError(f"not a picture in a known format ({', '.join(_FORMATS)})") from error
     except InputError:
@@ -39,23 +48,36 @@ def read_still(path: Path, preprocessing: Preprocessing) -> Array:
 
 def prepare(picture: Picture, preprocessing: Preprocessing) -> Array:
     """Resize and crop as the model's own evaluation does."""
+    return resize_and_crop(to_rgb_image(picture), preprocessing)
+
+
+def to_rgb_image(picture: Picture) -> Image.Image:
+    """As a viewer would show it."""
     if isinstance(picture, Image.Image):
         check_area(*picture.size)
-        image = _as_displayed(picture)
-    elif not isinstance(picture, np.ndarray):
+        return _as_displayed(picture)
+    if not isinstance(picture, np.ndarray):
         raise InputError(
             f"a frame must be a Pillow image or an array, not {type(picture).__name__}"
         )
-    elif picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
+    if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
         raise InputError(
             "a frame must be uint8 RGB, shaped (height, width, 3); "
             f"got {picture.dtype} shaped {picture.shape}"
         )
-    else:
-        check_area(picture.shape[1], picture.shape[0])
-        image = Image.fromarray(picture)
+    check_area(picture.shape[1], picture.shape[0])
+    return Image.fromarray(picture)
+
+
+def resize_and_crop(image: Image.Image, preprocessing: Preprocessing) -> Array:
+    return resize(image, crop_box(image.width, image.height, preprocessing), preprocessing)
+
+
+def resize(
+    image: Image.Image, box: tuple[float, float, float, float], preprocessing: Preprocessing
+) -> Array:
+    """The part inside `box`, at the model's input size."""
     resample = Image.Resampling[preprocessing.interpolation.upper()]
-    box = _crop_box(image.width, image.height, preprocessing)
     return np.asarray(image.resize(preprocessing.size_hw[::-1], resample, box))
 
 
@@ -108,7 +130,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     return transform if np.abs(change).mean() > 0.5 else None
 
 
-def _crop_box(
+def crop_box(
     width: int, height: int, preprocessing: Preprocessing
 ) -> tuple[float, float, float, float]:
     """The crop in the picture's own pixels, rounded as torchvision does, so only it is resized."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from acclimate.errors import InputError
 from acclimate.runtime.sources.addresses import Address, Location, parse_address
 from acclimate.runtime.sources.files import PendingFrame, Source, is_media, is_video
 from acclimate.runtime.sources.names import RenamedCamera, state_key
+from acclimate.runtime.sources.regions import Regions
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Stream:
     name: str
     addresses: tuple[Address, ...]
     done: int = 0  # frames that an earlier worker has served
+    regions: Regions | None = None
 
     @property
     def is_live(self) -> bool:
@@ -38,7 +40,9 @@ class Stream:
             check_available(self.addresses[0])
 
     def frames(self, preprocessing: Preprocessing) -> Iterator[PendingFrame]:
-        every = (frame for source in self.sources for frame in source.frames(preprocessing))
+        every = (
+            frame for source in self.sources for frame in source.frames(preprocessing, self.regions)
+        )
         return islice(every, self.done, None)
 
     def frame_count(self) -> int | None:
@@ -46,8 +50,8 @@ class Stream:
         return sum(counts) if counts and all(counts) else None
 
 
-def streams(locations: Iterable[Location | Stream]) -> list[Stream]:
-    """It opens nothing, so the files may be another machine's."""
+def streams(locations: Iterable[Location | Stream], regions: Regions | None = None) -> list[Stream]:
+    """`regions` go to each that has none. It opens nothing: the files may be another machine's."""
     found: list[Stream] = []
     parsed = (item if isinstance(item, Stream) else parse_address(item) for item in locations)
     for are_stills, run in groupby(parsed, _is_still):
@@ -59,7 +63,7 @@ def streams(locations: Iterable[Location | Stream]) -> list[Stream]:
     uses = Counter(state_key(stream.name) for stream in found)
     if repeated := next((s.name for s in found if s.is_live and uses[state_key(s.name)] > 1), None):
         raise InputError(f"two sources are called {repeated}: give each a name, as NAME=SOURCE")
-    return found
+    return [replace(s, regions=regions) if regions and not s.regions else s for s in found]
 
 
 def _alone(address: Address) -> Stream:

@@ -1,5 +1,6 @@
 """From a decoded video frame to the picture that a player would show."""
 
+import math
 import struct
 import threading
 from functools import lru_cache
@@ -14,7 +15,9 @@ from av.video.reformatter import VideoReformatter
 from acclimate.bundle.manifest import Preprocessing
 from acclimate.errors import InputError, first_line
 from acclimate.graph.structure import Array
+from acclimate.runtime.sources.crops import crop_regions
 from acclimate.runtime.sources.pictures import check_area, prepare
+from acclimate.runtime.sources.regions import Regions
 
 # Colour tags are the numbers of ITU-T H.273.
 BT709, UNTAGGED, BT601, BT2020 = 1, 2, 6, 9
@@ -34,25 +37,33 @@ class DecodedFrame(NamedTuple):
     pixel_aspect: float  # a pixel's width over its height
 
 
-def prepare_frame(decoded: DecodedFrame | InputError, preprocessing: Preprocessing) -> Array:
-    """As displayed, then resized and cropped. An error in a frame's place is raised."""
+def prepare_frame(
+    decoded: DecodedFrame | InputError, preprocessing: Preprocessing, regions: Regions | None = None
+) -> Array:
+    """The whole frame or, with regions, a stack of their crops. An error in its place is raised."""
     if isinstance(decoded, InputError):
         raise decoded
     check_area(decoded.frame.width, decoded.frame.height)
-    try:
-        # As for a JPEG, twice the size needed keeps the result the same.
-        rgb = _as_rgb(decoded.frame, _square_size(decoded, 2 * max(preprocessing.resize_hw)))
-    except av.FFmpegError as error:
-        raise InputError(f"unusable video frame: {first_line(error)}") from error
-    return prepare(_upright(rgb, decoded.frame), preprocessing)
+    if regions:
+        return crop_regions(_as_displayed(decoded), regions, preprocessing)
+    # As for a JPEG, twice the size needed keeps the result the same.
+    shrunk = _as_displayed(decoded, 2 * max(preprocessing.resize_hw), _LONGEST_SIDE)
+    return prepare(shrunk, preprocessing)
 
 
-def _square_size(decoded: DecodedFrame, short_side: int) -> tuple[int, int]:
-    """The width and height in square pixels, shrunk to at most `short_side`."""
+def _as_displayed(
+    decoded: DecodedFrame, short_side: float = math.inf, long_side: float = math.inf
+) -> Array:
+    """Upright RGB with square pixels, shrunk to at most these sides."""
     frame, aspect = decoded
     width, height = frame.width * max(aspect, 1), frame.height / min(aspect, 1)
-    scale = min(1, short_side / min(width, height), _LONGEST_SIDE / max(width, height))
-    return max(1, round(scale * width)), max(1, round(scale * height))
+    scale = min(1, short_side / min(width, height), long_side / max(width, height))
+    size = max(1, round(scale * width)), max(1, round(scale * height))
+    check_area(*size)
+    try:
+        return _upright(_as_rgb(frame, size), frame)
+    except av.FFmpegError as error:
+        raise InputError(f"unusable video frame: {first_line(error)}") from error
 
 
 def _as_rgb(frame: av.VideoFrame, size: tuple[int, int]) -> Array:
