@@ -101,7 +101,7 @@ class Int8Graph:
             graph.nodes.append(replace(node, inputs=tuple(inputs)))
             for name in filter(quantized.__contains__, node.outputs):
                 self._add_activation(graph, name, *quantized[name])
-        self.graph = graph.trimmed()
+        self.graph = (_with_integer_convolutions(graph) if form == "cpu" else graph).trimmed()
         self._names = set(self.graph.constants)
 
     def engine_weights(self, floats: Mapping[str, Array]) -> dict[str, Array]:
@@ -197,6 +197,31 @@ def _glue(graph: Graph, layers: list[Node]) -> list[Node]:
     return glue
 
 
+def _with_integer_convolutions(graph: Graph) -> Graph:
+    """ONNX Runtime does this too, but not for a layer whose scales are inputs of the graph."""
+    producers, consumers = graph.producers(), graph.consumers()
+    replacements: dict[Node, Node] = {}
+    for conv in (node for node in graph.nodes if node.op == "Conv"):
+        makers = [producers.get(name) for name in conv.inputs]
+        sources = [node for node in makers if node and node.op == "DequantizeLinear"]
+        reader, *others = consumers[conv.output] or [conv]
+        if not others and _clips_around_zero(graph, reader):
+            reader, *others = consumers[reader.output] or [conv]
+        if len(sources) == len(makers) and not others and reader.op == "QuantizeLinear":
+            values, weight, *bias = (source.inputs for source in sources)
+            inputs = (*values, *weight, *reader.inputs[1:], *(each[0] for each in bias))
+            replacements[reader] = Node("QLinearConv", inputs, reader.outputs, conv.attributes)
+    return replace(graph, nodes=[replacements.get(node, node) for node in graph.nodes])
+
+
+def _clips_around_zero(graph: Graph, node: Node) -> bool:
+    """Then quantizing to its output's range does all that it does."""
+    if node.op != "Clip":
+        return node.op == "Relu"
+    low, high = (graph.constants.get(name, np.nan) for name in (*node.inputs, "", "")[1:3])
+    return bool(low <= 0 <= high)
+
+
 def _quantized_values(graph: Graph, ranges: Ranges, layers: list[Node], form: Form) -> Ranges:
     """The activations that get a Q/DQ pair, each with its range."""
     values, glue = {node.inputs[0]: ranges[node.inputs[0]] for node in layers}, _glue(graph, layers)
@@ -211,7 +236,6 @@ def _quantized_values(graph: Graph, ranges: Ranges, layers: list[Node], form: Fo
     for node in glue:
         source = node.inputs[0]
         values[node.output] = values[source] if node.op == "MaxPool" else ranges[node.output]
-        # Quantizing to the activation's range clips as the activation does, so the two fuse.
-        if node.op in ("Clip", "Relu") and len(consumers[source]) == 1:
+        if _clips_around_zero(graph, node) and len(consumers[source]) == 1:
             del values[source]
     return values

@@ -131,17 +131,16 @@ class Graph:
             _placeholder(name, value) if name in external else numpy_helper.from_array(value, name)
             for name, value in self.constants.items()
         ]
+        nodes = [_node_proto(node) for node in self.nodes]
         graph = helper.make_graph(
-            [
-                helper.make_node(n.op, n.inputs, n.outputs, n.name, **n.attributes)
-                for n in self.nodes
-            ],
+            nodes,
             "acclimate",
             [_value_info(port) for port in self.inputs],
             [_value_info(port) for port in self.outputs],
             initializers,
         )
-        opsets = [helper.make_opsetid("", OPSET)]
+        domains = sorted({"", *(node.domain for node in nodes)})
+        opsets = [helper.make_opsetid(domain, 1 if domain else OPSET) for domain in domains]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
 
     @classmethod
@@ -171,6 +170,13 @@ class Graph:
 
 def onnx_type(dtype: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _node_proto(node: Node) -> onnx.NodeProto:
+    domain, _, op = node.op.rpartition(".")
+    return helper.make_node(
+        op, node.inputs, node.outputs, node.name, domain=domain or None, **node.attributes
+    )
 
 
 def _placeholder(name: str, value: Array) -> onnx.TensorProto:

@@ -21,6 +21,8 @@ class EngineSettings:
 class Engine(ABC):
     """One compiled graph, made from `(graph, settings)`. Any thread may call it, one at a time."""
 
+    is_thread_safe = False  # whether several may call `run` at once
+
     @abstractmethod
     def run(self, frames: Array, outputs: Sequence[str], *rows: Array) -> list[Array]:
         """The named outputs for uint8 RGB frames, shaped (batch, height, width, 3).

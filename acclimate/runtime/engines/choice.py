@@ -32,8 +32,6 @@ PRECISIONS = (*TOLERANCES, "int8")
 MAX_BATCH_SIZE = 1024
 
 _INT8_FORMS: dict[str, Form] = {"tensorrt": "tensorrt", "onnxruntime": "cpu"}
-# With so few pixels in a call, a CPU scales each layer's output while it is still in the cache.
-_TABLE_PIXELS_ON_CPU = 256 * 256
 _log = logging.getLogger(__name__)
 
 
@@ -88,15 +86,15 @@ class EngineChoice:
         return engine
 
     def open_table(self, bundle: Bundle) -> TableEngine:
-        """A GPU needs batches that mix norm states. ONNX Runtime on a CPU is faster without."""
-        if self.name != "onnxruntime":
+        """In the fastest form that the model allows."""
+        on_cpu = self.name == "onnxruntime"
+        if not on_cpu or (self.precision == "fp32" and bundle.manifest.folds):
             try:
-                return self._open_table(bundle, None)
+                # A GPU needs batches that mix norm states. On a CPU the memory layout matters more.
+                return self._open_table(bundle, mixes=not on_cpu, blocked=on_cpu)
             except EngineError as error:
-                _log.warning("Frames of different norm states can't share a batch, as %s", error)
-                return self._open_table(bundle, self.batch_size)
-        pixels = math.prod(bundle.manifest.preprocessing.size_hw)
-        return self._open_table(bundle, max(1, _TABLE_PIXELS_ON_CPU // pixels))
+                _log.warning("Many norm states will be served in a slower way, as %s", error)
+        return self._open_table(bundle, mixes=False, blocked=False)
 
     def open_odp(self, bundle: Bundle) -> Engine:
         graph = bundle.graph("odp")
@@ -120,9 +118,14 @@ class EngineChoice:
         tolerance, int8 = TOLERANCES["fp16" if self._is_half else "fp32"], bundle.manifest.int8
         return tolerance + (int8.forms[self._form].tolerance if int8 and self._form else 0)
 
-    def _open_table(self, bundle: Bundle, shared_by: int | None) -> TableEngine:
-        rows = TableGraph(bundle, int8=self._form, half=self._is_half, per_frame=not shared_by)
-        table = TableEngine(self._build(rows.take_graph()), rows.row, shared_by=shared_by)
+    def _open_table(self, bundle: Bundle, *, mixes: bool, blocked: bool) -> TableEngine:
+        rows = TableGraph(bundle, int8=self._form, half=self._is_half, per_frame=mixes)
+        graph = rows.take_graph()
+        if blocked:
+            from acclimate.runtime.engines.blocked_layout import with_blocked_layout
+
+            graph = with_blocked_layout(graph)
+        table = TableEngine(self._build(graph), rows.row, mixes=mixes)
         self._prove(table.engine, lambda: check_table(table, bundle, self._tolerance(bundle)))
         return table
 

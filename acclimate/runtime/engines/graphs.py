@@ -32,7 +32,7 @@ def in_half_precision(graph: Graph) -> Graph:
 
 
 class TableGraph:
-    """The classifier with fixed weights. A norm state is a row of scales and shifts, given as input.
+    """The classifier with fixed weights. It takes a norm state as a row of scales and shifts.
 
     With `per_frame` each frame has its own row, and otherwise the first serves the batch.
     """
@@ -119,9 +119,8 @@ def _with_scales_and_shifts(
             for key in (f"{name}/scale", f"{name}/shift")
         )
         if per_frame:
-            result.add(
-                "Add", [result.add("Mul", [standard, scale], f"{name}/scaled"), shift], node.output
-            )
+            scaled = result.add("Mul", [standard, scale], f"{node.output}/scaled")
+            result.add("Add", [scaled, shift], node.output)
         else:  # one pass over the memory, and not two
             zeros = result.constant(f"{name}/zeros", np.zeros_like(values[scale]))
             ones = result.constant(f"{name}/ones", np.full_like(values[scale], 1 - 1e-5))

@@ -19,6 +19,8 @@ _PROVIDERS = {
 
 
 class OnnxRuntimeEngine(Engine):
+    is_thread_safe = True
+
     def __init__(self, graph: Graph, settings: EngineSettings | None = None) -> None:
         self._inputs = [port.name for port in graph.inputs]
         self._device = settings.device if settings else "cpu"

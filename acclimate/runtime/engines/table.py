@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,34 +13,37 @@ from acclimate.runtime.engines.base import Engine
 
 
 class TableEngine:
-    """Any thread may call it, one at a time."""
+    """Any thread may call it, one at a time. The engine takes a row for each frame if `mixes`."""
 
     def __init__(
-        self, engine: Engine, row_of: Callable[[NormState], Array], *, shared_by: int | None
+        self, engine: Engine, row_of: Callable[[NormState], Array], *, mixes: bool
     ) -> None:
-        """If the engine takes one row for a whole batch, `shared_by` is the best size for that."""
-        self.engine, self._row_of, self._shared_by = engine, row_of, shared_by
+        self.engine, self._row_of, self._mixes = engine, row_of, mixes
         self._table: WeakKeyDictionary[NormState, Array] = WeakKeyDictionary()
+        # A small call leaves cores idle between layers, and a second call fills those gaps.
+        self._callers = ThreadPoolExecutor(2 if engine.is_thread_safe else 1, "acclimate-table")
 
     def run(
         self, frames: Array, outputs: Sequence[str], states: Sequence[NormState]
     ) -> list[Array]:
         """As `Engine.run`, with a state for each frame."""
-        if self._shared_by is None:
+        if self._mixes:
             return self.engine.run(frames, outputs, np.stack([self._row(s) for s in states]))
         places = defaultdict(list)
         for place, state in enumerate(states):
             places[state].append(place)
-        order, parts = [], []
-        for state, own in places.items():
-            for start in range(0, len(own), self._shared_by):
-                chunk, row = own[start : start + self._shared_by], self._row(state)
-                rows = np.broadcast_to(row, (len(chunk), len(row)))
-                parts.append(self.engine.run(frames[chunk], outputs, rows))
-                order += chunk
+
+        def run_one(state: NormState) -> list[Array]:
+            own, row = places[state], self._row(state)
+            return self.engine.run(frames[own], outputs, np.broadcast_to(row, (len(own), len(row))))
+
+        if len(places) == 1:
+            return run_one(states[0])
+        parts, order = self._callers.map(run_one, places), np.concatenate(list(places.values()))
         return [np.concatenate(part)[np.argsort(order)] for part in zip(*parts, strict=True)]
 
     def close(self) -> None:
+        self._callers.shutdown()
         self.engine.close()
 
     def _row(self, state: NormState) -> Array:
