@@ -1,4 +1,4 @@
-"""The yardstick: MoTTA as its authors run it, in plain eager FP32 PyTorch.
+"""The baseline: MoTTA as its authors run it, in plain eager FP32 PyTorch.
 
 It is slow on purpose. Every frame takes three forward passes, the pruned model is only masked,
 tensors are channels first, and each update holds up the stream.

@@ -4,6 +4,7 @@ import re
 import tempfile
 import unicodedata
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,9 @@ from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError, first_line
 from acclimate.files import cache_folder
 from acclimate.runtime.sources.files import Source, is_video
+from acclimate.runtime.sources.regions import Regions
+
+MAX_FRAMES = 5_000_000
 
 # Folders that archives wrap the wanted part in, or that name it among other parts.
 _INNER_FOLDERS = {
@@ -32,16 +36,19 @@ _IMAGENET_R_CLASSES = 200
 class Photo:
     file: str
     label: int | None  # None for a stray
+    region: Regions | None = None  # the one part of the file to show
 
 
 class Dataset:
     """Class folders, or ImageNet-C's `corruption/severity/class` folders."""
 
-    def __init__(self, location: str, manifest: Manifest) -> None:
+    def __init__(self, location: str, manifest: Manifest, regions: Regions | None = None) -> None:
+        """With `regions`, each region of each file counts as a photo."""
         self.root = _unwrapped(
             _download_imagenette() if location == "imagenette" else Path(location)
         )
         self._manifest = manifest
+        self._regions: Sequence[Regions | None] = regions.split() if regions else [None]
         self._corrupted = {
             name: folder
             for group in _IMAGENET_C_GROUPS
@@ -86,13 +93,16 @@ class Dataset:
                 f"these folders of {root} match no class of the model: {_some(unknown)}. Name each "
                 f"by WordNet id or class name, such as '{self._manifest.class_names[0]}'"
             )
-        photos = []
+        photos: list[Photo] = []
         for folder in folders:
             label, *others = classes[_plain(folder.name)]
             if others:
                 names = "; ".join(f"{i}: {self._manifest.class_names[i]}" for i in (label, *others))
                 raise InputError(f"the folder {folder} matches several classes ({names})")
-            photos += [Photo(file, label) for file in _stills(folder)]
+            files = _stills(folder)
+            if len(photos) + len(files) * len(self._regions) > MAX_FRAMES:
+                raise InputError(f"{root} gives over {MAX_FRAMES:,} frames: use a part of it")
+            photos += [Photo(file, label, region) for file in files for region in self._regions]
         return photos
 
 

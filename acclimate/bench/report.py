@@ -14,6 +14,8 @@ from acclimate.bench.cells import Cell, Measurement
 from acclimate.bench.results import COLUMNS, Table
 from acclimate.files import replace_file
 
+RESULTS_FILE = "results.json"
+
 _MAX_PANELS = 30
 _NEGLIGIBLE_POINTS = 1.0
 _STYLE = """
@@ -53,7 +55,7 @@ def write_report(
         "cells": [asdict(cell) | asdict(result) for cell, result in measurements.items()],
     }
     texts = {
-        "results.json": json.dumps(record, indent=1),
+        RESULTS_FILE: json.dumps(record, indent=1),
         # The mark makes spreadsheets read it as UTF-8.
         "results.csv": "\ufeff" + _csv(tables),
         "report.html": _html(tables, plots, settings, environment),

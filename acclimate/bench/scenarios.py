@@ -7,16 +7,15 @@ import numpy as np
 from numpy.random import Generator
 
 from acclimate.bench.corruptions import CORRUPTIONS
-from acclimate.bench.datasets import Dataset, Photo
+from acclimate.bench.datasets import MAX_FRAMES, Dataset, Photo
 from acclimate.errors import InputError
 
 CLEAN = "clean"
 # A camera that fails: it shows nothing, its last frame, or pure noise. These frames aren't scored.
 OUTAGES = BLACK, FROZEN, STATIC = "black", "frozen", "static"
 ORDERS = ("shuffled", "imbalanced", "sorted")
-MAX_FRAMES = 5_000_000
-# A fixed camera's frames differ a little. This many different takes are made of each scene.
-_TAKES = 32
+# A fixed camera's frames differ a little. This many noisy variants are made of each scene.
+_VARIANTS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +70,7 @@ class Shot:
     photo: Photo
     corruption: str | None = None  # still to be applied
     severity: int = 0
-    take: int = 0  # from 1 for a fixed camera, whose frames shake and are a little noisy
+    variant: int = 0  # from 1 for a fixed camera, whose frames shake and are a little noisy
     cropped: bool = False  # the file is a finished crop, as ImageNet-C's are
 
 
@@ -94,7 +93,7 @@ def plan_stream(scenario: Scenario, dataset: Dataset, strays: list[Photo], seed:
             # The same scenes under every shift: the weather changes, and the camera stays.
             scenes = _arranged(photos, scenario.scenes, scenario.order, np.random.default_rng(seed))
             shown = [
-                (scenes[i * len(scenes) // wanted_count], 1 + i % _TAKES)
+                (scenes[i * len(scenes) // wanted_count], 1 + i % _VARIANTS)
                 for i in range(wanted_count)
             ]
         else:
@@ -102,7 +101,8 @@ def plan_stream(scenario: Scenario, dataset: Dataset, strays: list[Photo], seed:
                 (photo, 0) for photo in _arranged(photos, wanted_count, scenario.order, random)
             ]
         wanted = (
-            Shot(p, on_wanted, scenario.severity, take, dataset.is_corrupted) for p, take in shown
+            Shot(p, on_wanted, scenario.severity, variant, dataset.is_corrupted and not p.region)
+            for p, variant in shown
         )
         others = (
             Shot(p, on_strays, scenario.severity) for p in _drawn(strays, stray_count, random)
@@ -114,9 +114,9 @@ def plan_stream(scenario: Scenario, dataset: Dataset, strays: list[Photo], seed:
 
 
 def _outage(kind: str, last: Shot, length: int) -> list[Shot]:
-    last = replace(last, photo=Photo(last.photo.file, None))
+    last = replace(last, photo=replace(last.photo, label=None))
     if kind == STATIC:
-        return [replace(last, corruption=kind, take=1 + i % _TAKES) for i in range(length)]
+        return [replace(last, corruption=kind, variant=1 + i % _VARIANTS) for i in range(length)]
     return [last if kind == FROZEN else replace(last, corruption=kind)] * length
 
 

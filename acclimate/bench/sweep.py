@@ -21,6 +21,7 @@ from acclimate.bundle.folder import Bundle
 from acclimate.checksums import file_digest
 from acclimate.errors import InputError
 from acclimate.files import make_folder, real_path, replace_file
+from acclimate.runtime.sources.regions import Regions
 
 MAX_CELLS = 20_000
 _SHORTEST_DEADLINE_MS = 100
@@ -62,7 +63,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SweepResult:
     measurements: dict[Cell, Measurement]
     class_count: int
 
@@ -75,8 +76,9 @@ def run_sweep(
     strays: str | None,
     output: Path,
     progress: Progress,
-) -> Outcome:
-    dataset = Dataset(data, bundle.manifest)
+    regions: Regions | None = None,
+) -> SweepResult:
+    dataset = Dataset(data, bundle.manifest, regions)
     stray_photos = read_strays(strays, bundle.manifest) if strays else []
     for folder in [dataset.root, Path(strays)] if strays else [dataset.root]:
         if real_path(output).is_relative_to(real_path(folder)):
@@ -86,7 +88,7 @@ def run_sweep(
         if classes := dataset.class_mask():
             _log.info("The data has %d of the model's classes; the others are masked", len(classes))
             bundle = with_classes(bundle, classes, Path(scratch))
-            dataset = Dataset(data, bundle.manifest)
+            dataset = Dataset(data, bundle.manifest, regions)
         recipes = {c.method: _check_fits(c, bundle) for c in sweep.cells(sweep.scenarios[0], 0)}
         measurements, jobs, paths = {}, {}, {}
         # Seeds outermost, so that an interrupted sweep has every method's first.
@@ -108,7 +110,7 @@ def run_sweep(
             measurements[cell] = measurement
             replace_file(paths[cell], msgspec.json.encode(measurement))
     in_order = {cell: measurements[cell] for cell in paths}
-    return Outcome(in_order, len(bundle.manifest.class_names))
+    return SweepResult(in_order, len(bundle.manifest.class_names))
 
 
 def _check_fits(cell: Cell, bundle: Bundle) -> object:
@@ -121,7 +123,7 @@ def _check_fits(cell: Cell, bundle: Bundle) -> object:
 
 
 def _identity(plan: list[Shot], digest_of: Callable[[str], str]) -> str:
-    """Changes if any frame's file, content, label or corruption does."""
+    """Changes if any frame's file, content, region, label or corruption does."""
     digest = hashlib.sha256()
     for shot in plan:
         digest.update(ascii((shot, digest_of(shot.photo.file))).encode())

@@ -22,6 +22,7 @@ from acclimate.export.exporter import odp_reference, write_networks
 from acclimate.export.networks import networks_of
 from acclimate.files import replacing_folder, write_durably
 from acclimate.runtime.engines.choice import PRECISIONS, check_choice
+from acclimate.runtime.sources.regions import read_regions
 
 _log = logging.getLogger(__name__)
 
@@ -40,11 +41,13 @@ def calibrate(
     bundle: str | os.PathLike[str] | Bundle,
     samples: str | os.PathLike[str],
     *,
+    regions: str | os.PathLike[str] | None = None,
     precision: str | None = None,
     strays: str | os.PathLike[str] | None = None,
 ) -> CalibrationReport:
     """`samples` is a folder or a video. If it raises, the bundle is as it was.
 
+    With a `regions` file, the samples are its crops. The strays are never cropped.
     What this call can't measure, such as a temperature without labels, is kept from the last.
     """
     check_choice("precision", precision, PRECISIONS)
@@ -55,7 +58,7 @@ def calibrate(
         )
     original = Bundle(path)
     earlier, manifest = original.manifest.calibration, original.manifest
-    drawn = read_samples(samples, manifest)
+    drawn = read_samples(samples, manifest, None if regions is None else read_regions(regions))
     stray_frames = None if strays is None else read_strays(strays, manifest)
     _log.info(
         "Calibrating on %d %slabelled samples", len(drawn.frames), "un" * (drawn.labels is None)

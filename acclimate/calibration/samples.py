@@ -1,6 +1,7 @@
-"""A bounded, even draw of distinct frames from a folder or a video of any size."""
+"""A bounded, even draw of distinct frames or crops from a folder or a video of any size."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass
 from itertools import cycle
@@ -16,6 +17,7 @@ from acclimate.errors import InputError
 from acclimate.graph.structure import Array, Graph
 from acclimate.runtime.engines.choice import open_on_cpu
 from acclimate.runtime.sources.files import Source
+from acclimate.runtime.sources.regions import Regions, crops_per_frame
 
 FEWEST_SAMPLES, MOST_SAMPLES = 64, 384
 FEWEST_STRAYS, MOST_STRAYS = 32, 128
@@ -32,15 +34,18 @@ class Samples:
     labels: Array | None
 
 
-def read_samples(location: str | os.PathLike[str], manifest: Manifest) -> Samples:
+def read_samples(
+    location: str | os.PathLike[str], manifest: Manifest, regions: Regions | None = None
+) -> Samples:
     """A folder of class folders gives labels too."""
     if not has_class_folders(Path(location), manifest):
-        return Samples(_draw(Source(location), manifest, FEWEST_SAMPLES, MOST_SAMPLES)[0], None)
+        frames, _ = _draw(Source(location), manifest, FEWEST_SAMPLES, MOST_SAMPLES, regions)
+        return Samples(frames, None)
     dataset = Dataset(os.fspath(location), manifest)
     labels = {photo.file: photo.label for photo in dataset.photos("clean", 0)}
     source = Source(dataset.root)
     source.files = list(labels)
-    frames, files = _draw(source, manifest, FEWEST_SAMPLES, MOST_SAMPLES)
+    frames, files = _draw(source, manifest, FEWEST_SAMPLES, MOST_SAMPLES, regions)
     return Samples(frames, np.array([labels[file] for file in files]))
 
 
@@ -61,31 +66,50 @@ def run_all(graph: Graph, frames: Array, output: str) -> Array:
         return np.concatenate([engine.run(batch, [output])[0] for batch in batches])
 
 
-def _draw(source: Source, manifest: Manifest, fewest: int, most: int) -> tuple[Array, list[str]]:
-    random, readable, problems = np.random.default_rng(0), 0, 0
-    kept: list[tuple[Array, str]] = []
-    first_problem = ""
-    for pending in source.frames(manifest.preprocessing):
-        # Reservoir sampling: every frame has the same chance, and few of them are ever decoded.
-        slot = readable if readable < most else int(random.integers(readable + 1))
+def _draw(
+    source: Source, manifest: Manifest, fewest: int, most: int, regions: Regions | None = None
+) -> tuple[Array, list[str]]:
+    random, unit = np.random.default_rng(0), "crops" if regions else "frames"
+    kept = _reservoir_sample(source, manifest, most, regions, random)
+    if len(kept) < fewest:
+        raise InputError(f"{source.name} has {len(kept)} readable {unit}, and {fewest} are needed")
+    distinct = _distinct([kept[index] for index in random.permutation(len(kept))])[:most]
+    if len(distinct) < fewest:
+        raise InputError(
+            f"the {unit} of {source.name} are near-identical or blank: only {len(distinct)} of "
+            f"{len(kept)} differ, and {fewest} are needed. Record what the camera sees over longer"
+        )
+    return np.stack([frame for frame, _ in distinct]), [file for _, file in distinct]
+
+
+def _reservoir_sample(
+    source: Source,
+    manifest: Manifest,
+    most: int,
+    regions: Regions | None,
+    random: np.random.Generator,
+) -> list[tuple[Array, str]]:
+    """Every frame has the same chance, and every region an equal share. Few frames are loaded."""
+    count = crops_per_frame(regions)
+    share, readable, problems, first_problem = math.ceil(most / count), 0, 0, ""
+    kept: dict[tuple[int, int], tuple[Array, str]] = {}  # by region and slot
+    for pending in source.frames(manifest.preprocessing, regions):
+        slots = (
+            [readable] * count if readable < share else random.integers(readable + 1, size=count)
+        )
         try:
-            if slot < most:
-                kept[slot : slot + 1] = [(pending.load(), str(pending.place.file))]
+            if min(slots) < share:
+                crops = pending.load() if regions else pending.load()[None]
+                for region, slot in enumerate(slots):
+                    if slot < share:  # a copy, or it would keep the frame's other crops in memory
+                        kept[region, slot] = crops[region].copy(), str(pending.place.file)
             readable += 1
         except InputError as error:
             problems += 1
             first_problem = first_problem or f"{pending.place.file}: {error}"
     if problems:
         _log.warning("Passing over %d unreadable, the first %s", problems, first_problem)
-    if readable < fewest:
-        raise InputError(f"{source.name} has {readable} readable frames, and {fewest} are needed")
-    distinct = _distinct([kept[index] for index in random.permutation(len(kept))])
-    if len(distinct) < fewest:
-        raise InputError(
-            f"the frames of {source.name} are near-identical or blank: only {len(distinct)} of "
-            f"{len(kept)} differ, and {fewest} are needed. Record what the camera sees over longer"
-        )
-    return np.stack([frame for frame, _ in distinct]), [file for _, file in distinct]
+    return list(kept.values())
 
 
 def _distinct(candidates: list[tuple[Array, str]]) -> list[tuple[Array, str]]:

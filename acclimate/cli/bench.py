@@ -36,6 +36,7 @@ def bench(
     model: Annotated[str, Argument(help="A bundle, or a timm or torchvision name.")],
     data: Annotated[str, Option(help="Class folders, ImageNet-C, -R or -Sketch, or 'imagenette'.")],
     output: Annotated[Path, Option("--output", "-o", help="The report's folder. A rerun resumes.")],
+    regions_file: shared.RegionsFile = None,
     strays: Annotated[str | None, Option(help="Photos of classes that the model lacks.")] = None,
     method: Annotated[
         list[str] | None,
@@ -87,18 +88,23 @@ def bench(
 ) -> None:
     """Measure each method's throughput against its error, on your model, data and hardware."""
     from acclimate.bench.presets import load_preset
-    from acclimate.bench.report import advice, write_report
+    from acclimate.bench.report import RESULTS_FILE, advice, write_report
     from acclimate.bench.results import tabulate
     from acclimate.bench.rig import RigSettings
     from acclimate.bench.scenarios import Scenario
     from acclimate.bench.sweep import Sweep, run_sweep
+    from acclimate.cli.outputs import check_output
     from acclimate.models import open_model
+    from acclimate.runtime.sources.regions import read_regions
 
+    regions = read_regions(regions_file) if regions_file else None
     paper = load_preset(preset, frames or None) if preset else None
     if paper and any((shift, severity, order, scenes, stray_ratio, stray_kind, cycles)):
         raise InputError(
             "a preset fixes the streams; only --frames, --method and --clock change it"
         )
+    if paper and regions:
+        raise InputError("a preset's published errors are for whole pictures: leave out --regions")
     if not set(stray_kind or ()) <= {"clean", "shifted"}:
         raise InputError("--stray-kind must be clean or shifted")
     scenarios = (
@@ -142,23 +148,26 @@ def bench(
         precisions=precisions if len(precisions) > 1 else (),
         guarded=not (no_guard or paper),
     )
+    if regions_file:
+        check_output(output / RESULTS_FILE, bundle, [regions_file])
     try:
         with _open_rig(ray, bundle, rig_settings) as rig:
             hardware = rig.hardware
             console.print(f"Serving with {hardware.served}")
-            outcome = run_sweep(sweep, bundle, rig, data, strays, output, progress_display)
-        tables = tabulate(outcome.measurements, paper.errors if paper else {})
+            result = run_sweep(sweep, bundle, rig, data, strays, output, progress_display, regions)
+        tables = tabulate(result.measurements, paper.errors if paper else {})
         settings = {
             "model": bundle.manifest.model,
             "engine": f"{hardware.served}, in batches of {hardware.engines[0].batch_size}",
-            "classes scored": str(outcome.class_count),
+            "classes scored": str(result.class_count),
             "seeds": str(sweep.seeds),
             "guard": "on" if sweep.guarded else "lifted from the published methods",
             "bundle": bundle.fingerprint,
+            **({"regions": f"{len(regions.names)}, from {regions.file}"} if regions else {}),
             "command": _command_line(),
             **({"preset": paper.description} if paper else {}),
         }
-        write_report(output, tables, outcome.measurements, settings, hardware.environment)
+        write_report(output, tables, result.measurements, settings, hardware.environment)
     except OSError as error:
         raise InputError(f"{error.filename or output}: {first_line(error)}") from error
     for table in tables:

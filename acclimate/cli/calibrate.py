@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from acclimate.cli import shared
 from acclimate.cli.console import console
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ def calibrate(
     samples: Annotated[
         Path, Argument(help="A video or a folder from the camera. Class folders give labels.")
     ],
+    regions: shared.RegionsFile = None,
     precision: Annotated[
         str | None, Option(help="int8 adds INT8 to the bundle; fp16 checks that FP16 is safe.")
     ] = None,
@@ -26,7 +28,9 @@ def calibrate(
     """Fit a bundle to its camera: INT8, gate thresholds and honest confidence."""
     from acclimate.calibration import calibrator
 
-    report = calibrator.calibrate(bundle, samples, precision=precision, strays=strays)
+    report = calibrator.calibrate(
+        bundle, samples, regions=regions, precision=precision, strays=strays
+    )
     print("\n".join(_describe(report)))
     console.print(f"Stored in {bundle}. The plots are in {report.figure}")
 

@@ -31,6 +31,7 @@ def run(
         Argument(help="Pictures, videos, folders, camera indices, URLs or GStreamer pipelines."),
     ] = None,
     cameras: Annotated[Path | None, Option(help="A file with more sources, one a line.")] = None,
+    regions_file: shared.RegionsFile = None,
     method: Annotated[str, Option(help=f"One of {', '.join(METHODS)}.")] = "auto",
     output: Annotated[
         str, Option("--output", "-o", help="A file, or - for standard output. A rerun resumes.")
@@ -81,12 +82,13 @@ def run(
         int | None, _tuning(help="Frames looked at for each update; the buffer's size if unset.")
     ] = None,
 ) -> None:
-    """Classify frames while adapting to them, and write one JSON line for each."""
+    """Classify frames while adapting, and write one JSON line for each frame or region."""
     from acclimate.models import open_model
     from acclimate.runtime.engines.choice import choose_engine
     from acclimate.runtime.sinks.json_lines import JsonLinesSink
     from acclimate.runtime.sinks.resuming import job_key
     from acclimate.runtime.sources.addresses import read_camera_list
+    from acclimate.runtime.sources.regions import crops_per_frame, read_regions
     from acclimate.runtime.sources.streams import streams
 
     options = MethodOptions(
@@ -115,7 +117,9 @@ def run(
         "sidecar_precision": sidecar_precision,
         "sidecar_memory_gb": sidecar_memory,
     }
-    grouped = streams([*(sources or ()), *(read_camera_list(cameras) if cameras else ())])
+    regions = read_regions(regions_file) if regions_file else None
+    lines_per_frame, unit = crops_per_frame(regions), "crops" if regions else "frames"
+    grouped = streams([*(sources or ()), *(read_camera_list(cameras) if cameras else ())], regions)
     if not grouped:
         raise InputError("there is no source: name one, or a file of them with --cameras")
     counts = [] if ray else [stream.frame_count() or 0 for stream in grouped]
@@ -124,23 +128,23 @@ def run(
         settings["engine"] = choose_engine(engine, precision, batch_size).name
     bundle, path = open_model(model), None if output == "-" else Path(output)
     if path:
-        _check_output(path, bundle, grouped, cameras, state)
+        _check_output(path, bundle, grouped, [cameras, regions_file], state)
     endless = any(stream.is_live for stream in grouped)
     job = job_key(grouped, (bundle.fingerprint, settings, ray)) if path and not endless else None
     first_error = None
     with (
-        JsonLinesSink(path, job) as sink,
+        JsonLinesSink(path, job, lines_per_frame) as sink,
         _open_runner(bundle, ray, settings) as runner,
         _open_view(runner, view),
         progress_display(
-            sum(counts) - sink.earlier.count if all(counts or [0]) else None,
-            "frames",
+            lines_per_frame * sum(counts) - sink.earlier.count if all(counts or [0]) else None,
+            unit,
             live=not sink.is_terminal,  # a bar and results can't share one
         ) as advance,
     ):
         console.print(f"Serving with {runner.status().engine}")
         if sink.earlier.count:
-            console.print(f"Resuming after {sink.earlier.count} frames")
+            console.print(f"Resuming after {sink.earlier.count // lines_per_frame} frames")
             grouped = sink.earlier.skipped(grouped)
         with (
             closing(runner.run(*grouped)) as results,
@@ -157,7 +161,7 @@ def run(
         if not (summary.frames or sink.earlier.readable):
             sink.discard()
             raise InputError(f"no frame could be read. {first_error or 'None came'}")
-    console.print(_describe(summary))
+    console.print(_describe(summary, unit))
     if first_error:
         console.print(f"{summary.unreadable} unreadable, the first {first_error}", style="yellow")
 
@@ -166,7 +170,7 @@ def _check_output(
     output: Path,
     bundle: "Bundle",
     grouped: "list[Stream]",
-    cameras: Path | None,
+    other_inputs: list[Path | None],
     state: Path | None,
 ) -> None:
     from acclimate.bundle.saved_state import SUFFIX
@@ -181,7 +185,7 @@ def _check_output(
     if real.name == LOCK_FILE:
         raise InputError(f"{output} names a state folder's lock: write to another file")
     inputs = [Path(a.target) for stream in grouped for a in stream.addresses if a.kind == "path"]
-    inputs += [cameras] if cameras else []
+    inputs += filter(None, other_inputs)
     with suppress(OSError):  # opening the folder will say why
         inputs += [state / LOCK_FILE, *state.glob(f"*{SUFFIX}")] if state else []
     check_output(output, bundle, inputs)
@@ -209,12 +213,15 @@ def _open_view(runner: "Watched", address: str | None) -> AbstractContextManager
     return view
 
 
-def _describe(summary: "Summary") -> str:
-    return (
-        f"{summary.frames} frames in {summary.seconds:.1f} s: "
-        f"{summary.frames_per_second:.1f} frames/s, "
+def _describe(summary: "Summary", unit: str) -> str:
+    lines = [
+        f"{summary.frames} {unit} in {summary.seconds:.1f} s: "
+        f"{summary.frames_per_second:.1f} {unit}/s, "
         f"latency p50 {summary.latency_p50_ms:.1f} ms, p99 {summary.latency_p99_ms:.1f} ms"
-        f"{f', {summary.dropped} dropped' if summary.dropped else ''}\n"
-        f"{summary.admitted} frames admitted; the guard published {summary.updates} updates, "
-        f"held {summary.holds} times and rolled back {summary.rollbacks} times"
-    )
+        f"{f', {summary.dropped} dropped' if summary.dropped else ''}",
+        f"{summary.admitted} {unit} admitted; the guard published {summary.updates} updates, "
+        f"held {summary.holds} times and rolled back {summary.rollbacks} times",
+    ]
+    if summary.float_frames:
+        lines.append(f"INT8 left {summary.float_frames} {unit} to floating point")
+    return "\n".join(lines)

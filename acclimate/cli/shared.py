@@ -1,6 +1,7 @@
 """What several commands share."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,6 +20,10 @@ Precision = Annotated[
 ]
 Ray = Annotated[
     str | None, hardware("Spread the work over the Ray cluster at this address, or local.")
+]
+RegionsFile = Annotated[
+    Path | None,
+    Option("--regions", help="A YAML or JSON file of regions, each classified by itself."),
 ]
 BatchSize = Annotated[int | None, hardware("Frames served at once; 8, or 128 on a GPU, if unset.")]
 

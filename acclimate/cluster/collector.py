@@ -27,19 +27,19 @@ from acclimate.serving.status import CameraStatus, Status, Tally, total
 
 # Live cameras never move off a working device, so they wait this long for the slower ones to start.
 _SECONDS_FOR_STRAGGLERS = 30
-_MOST_LOSSES_IN_A_ROW = 3
+_MOST_CRASHES_IN_A_ROW = 3
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class _Post:
+class _WorkerHandle:
     """A device's worker, as the collector knows it."""
 
     device: Device
     actor: Any
     call: Any  # the one in flight, if any
-    losses: int = 0  # of workers that never started
+    crashes: int = 0  # of workers that never started
     status: Status | None = None  # once it has started
     tally: Tally = field(default_factory=Tally)
     assignments: dict[str, Assignment] = field(default_factory=dict)
@@ -60,10 +60,10 @@ class Cluster:
     ) -> None:
         check_method(settings["method"], settings["options"])
         self._bundle, self._settings = open_model(model), settings
-        self._posts: list[_Post] = []
+        self._workers: list[_WorkerHandle] = []
         self._waiting_live: deque[Assignment] = deque()
         self._waiting_files: deque[Assignment] = deque()
-        self._losses: Counter[str] = Counter()  # for each source, since its last frame
+        self._crashes: Counter[str] = Counter()  # for each source, since its last frame
         self._lost = Tally()
         self._began, self._ended, self._first_ready = math.inf, -math.inf, math.inf
         with ExitStack() as stack:
@@ -81,10 +81,12 @@ class Cluster:
             else:
                 # A copy, as a worker lists the files for itself.
                 self._waiting_files.append(Assignment(replace(stream)))
-        self._posts = [self._start(device) for device in self._devices[: len(streams)]]
-        _log.info("Waiting for Ray to start %d workers", len(self._posts))
+        self._workers = [self._start(device) for device in self._devices[: len(streams)]]
+        _log.info("Waiting for Ray to start %d workers", len(self._workers))
         results: list[FrameResult] = []
-        while self._waiting_live or self._waiting_files or any(p.assignments for p in self._posts):
+        while (
+            self._waiting_live or self._waiting_files or any(w.assignments for w in self._workers)
+        ):
             # First, so that the workers go on while these are written.
             self._dispatch()
             yield from results
@@ -92,11 +94,11 @@ class Cluster:
         yield from results
 
     def summary(self) -> Summary:
-        tally = total([self._lost, *(post.tally for post in self._posts)])
+        tally = total([self._lost, *(worker.tally for worker in self._workers)])
         return replace(tally, started=self._began, finished=self._ended).summary()
 
     def status(self) -> Status:
-        statuses = [post.status for post in self._posts if post.status]
+        statuses = [worker.status for worker in self._workers if worker.status]
         cameras = [camera for status in statuses for camera in status.cameras]
         cameras += [_unserved(assignment) for assignment in list(self._waiting_live)]
         kind = "GPUs" if self._devices[0].gpus else "CPU nodes"
@@ -110,12 +112,12 @@ class Cluster:
         )
 
     def pause_learning(self, camera: str, paused: bool) -> None:
-        post = self._post_of(camera)
-        post.assignments[camera].paused = paused
-        post.actor.pause_learning.remote(camera, paused)
+        worker = self._worker_of(camera)
+        worker.assignments[camera].paused = paused
+        worker.actor.pause_learning.remote(camera, paused)
 
     def reset(self, camera: str) -> None:
-        self._post_of(camera).actor.reset.remote(camera)
+        self._worker_of(camera).actor.reset.remote(camera)
 
     def __enter__(self) -> "Cluster":
         return self
@@ -123,110 +125,117 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def _post_of(self, camera: str) -> _Post:
-        for post in self._posts:
-            if camera in post.assignments:
-                return post
+    def _worker_of(self, camera: str) -> _WorkerHandle:
+        for worker in self._workers:
+            if camera in worker.assignments:
+                return worker
         raise ClusterError(f"{camera} has no worker at present")
 
-    def _start(self, device: Device, losses: int = 0) -> _Post:
+    def _start(self, device: Device, crashes: int = 0) -> _WorkerHandle:
         actor = device.start(Worker)
-        return _Post(device, actor, actor.start.remote(self._origin, self._settings), losses)
+        return _WorkerHandle(
+            device, actor, actor.start.remote(self._origin, self._settings), crashes
+        )
 
     def _dispatch(self) -> None:
-        ready = [post for post in self._posts if post.status]
+        ready = [worker for worker in self._workers if worker.status]
         waited = time.monotonic() - self._first_ready > _SECONDS_FOR_STRAGGLERS
-        while self._waiting_live and ready and (waited or len(ready) == len(self._posts)):
-            self._assign(min(ready, key=lambda p: len(p.assignments)), self._waiting_live.popleft())
-        for post in (post for post in ready if post.call is None):
+        while self._waiting_live and ready and (waited or len(ready) == len(self._workers)):
+            self._assign(min(ready, key=lambda w: len(w.assignments)), self._waiting_live.popleft())
+        for worker in (worker for worker in ready if worker.call is None):
             if (
                 self._waiting_files
-                and not post.file
+                and not worker.file
                 and not self._is_served(self._waiting_files[0])
             ):
-                post.file = self._waiting_files.popleft()
-                post.file.state = post.file.state or self._states.claim(post.file.stream.name)
-                self._assign(post, post.file)
-            if post.assignments:
-                post.call, post.unsent = post.actor.serve.remote(post.unsent), []
+                worker.file = self._waiting_files.popleft()
+                worker.file.state = worker.file.state or self._states.claim(worker.file.stream.name)
+                self._assign(worker, worker.file)
+            if worker.assignments:
+                worker.call, worker.unsent = worker.actor.serve.remote(worker.unsent), []
 
     def _is_served(self, assignment: Assignment) -> bool:
         """A source that is named twice must not be mixed with itself."""
-        served = {state_key(name) for post in self._posts for name in post.assignments}
+        served = {state_key(name) for worker in self._workers for name in worker.assignments}
         return state_key(assignment.stream.name) in served
 
-    def _assign(self, post: _Post, assignment: Assignment) -> None:
-        post.assignments[assignment.stream.name] = assignment
-        post.unsent.append(assignment)
+    def _assign(self, worker: _WorkerHandle, assignment: Assignment) -> None:
+        worker.assignments[assignment.stream.name] = assignment
+        worker.unsent.append(assignment)
         self._began = min(self._began, time.monotonic())
 
     def _collect(self) -> list[FrameResult]:
         self._states.check()
-        calls = {post.call: post for post in self._posts if post.call is not None}
+        calls = {worker.call: worker for worker in self._workers if worker.call is not None}
         results = []
         for call in self._ray.wait(list(calls), timeout=1)[0]:
-            post = calls[call]
+            worker = calls[call]
             try:
                 with workers_errors():
                     report: Report = self._ray.get(call)
             except self._ray.exceptions.RayError as error:
-                self._replace(post, type(error).__name__)
+                self._replace(worker, type(error).__name__)
             else:
-                self._absorb(post, report)
+                self._apply_report(worker, report)
                 results += report.results
         return results
 
-    def _absorb(self, post: _Post, report: Report) -> None:
-        if report.status and not post.status:
+    def _apply_report(self, worker: _WorkerHandle, report: Report) -> None:
+        if report.status and not worker.status:
             self._first_ready = min(self._first_ready, time.monotonic())
-            _log.info("A worker on %s serves with %s", post.device.host, report.status.engine)
-        post.call, post.tally, post.status = None, report.tally, report.status or post.status
+            _log.info("A worker on %s serves with %s", worker.device.host, report.status.engine)
+        worker.call, worker.tally, worker.status = (
+            None,
+            report.tally,
+            report.status or worker.status,
+        )
         for record in report.log:
             logging.getLogger(record.name).handle(record)
         for camera, state in report.states.items():
-            if camera in post.assignments:
-                post.assignments[camera].state = state
+            if camera in worker.assignments:
+                worker.assignments[camera].state = state
             self._states.keep(camera, state)
-        for name, count in _progress(report.results, post.file).items():
-            stream = post.assignments[name].stream
-            post.assignments[name].stream = replace(stream, done=stream.done + count)
-            self._losses.pop(name, None)
+        for name, count in _progress(report.results, worker).items():
+            stream = worker.assignments[name].stream
+            worker.assignments[name].stream = replace(stream, done=stream.done + count)
+            self._crashes.pop(name, None)
             self._ended = time.monotonic()
-        if post.file and not report.has_files:
-            del post.assignments[post.file.stream.name]
-            post.file = None
+        if worker.file and not report.has_files:
+            del worker.assignments[worker.file.stream.name]
+            worker.file = None
 
-    def _replace(self, post: _Post, cause: str) -> None:
-        self._ray.kill(post.actor)
-        self._losses.update(post.assignments.keys())
-        losses = 0 if post.status else post.losses + 1
+    def _replace(self, worker: _WorkerHandle, cause: str) -> None:
+        self._ray.kill(worker.actor)
+        self._crashes.update(worker.assignments.keys())
+        crashes = 0 if worker.status else worker.crashes + 1
         # Live cameras are worth trying for ever. A file would keep its job from ending.
-        culprit = post.file and post.file.stream.name
-        if max(losses, self._losses[culprit or ""]) >= _MOST_LOSSES_IN_A_ROW:
-            doing = f"reading {culprit}" if culprit else "starting"
-            raise ClusterError(f"{_MOST_LOSSES_IN_A_ROW} workers in a row died {doing} ({cause})")
-        if post.assignments:
+        file_name = worker.file and worker.file.stream.name
+        if max(crashes, self._crashes[file_name or ""]) >= _MOST_CRASHES_IN_A_ROW:
+            doing = f"reading {file_name}" if file_name else "starting"
+            raise ClusterError(f"{_MOST_CRASHES_IN_A_ROW} workers in a row died {doing} ({cause})")
+        if worker.assignments:
             _log.warning(
                 "Lost the worker on %s (%s). Its %d sources will resume on another",
-                post.device.host,
+                worker.device.host,
                 cause,
-                len(post.assignments),
+                len(worker.assignments),
             )
-        for assignment in post.assignments.values():
-            waiting = self._waiting_files if assignment is post.file else self._waiting_live
+        for assignment in worker.assignments.values():
+            waiting = self._waiting_files if assignment is worker.file else self._waiting_live
             waiting.appendleft(assignment)
-        self._lost = total([self._lost, post.tally])
-        self._posts[self._posts.index(post)] = self._start(post.device, losses)
+        self._lost = total([self._lost, worker.tally])
+        self._workers[self._workers.index(worker)] = self._start(worker.device, crashes)
 
 
-def _progress(results: list[FrameResult], file: Assignment | None) -> Counter[str]:
+def _progress(results: list[FrameResult], worker: _WorkerHandle) -> Counter[str]:
     """How many frames further each source is."""
     counts: Counter[str] = Counter()
     for result in results:
-        if result.dropped is not None:
-            counts[result.source] += 1 + result.dropped
-        elif file:
-            counts[file.stream.name] += 1
+        file = worker.file if result.timestamp is None else None
+        stream = (file or worker.assignments[result.source]).stream
+        # With regions, a frame's first result stands for it.
+        if not stream.regions or result.region == stream.regions.names[0]:
+            counts[stream.name] += 1 + (result.dropped or 0)
     return counts
 
 

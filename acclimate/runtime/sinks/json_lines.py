@@ -17,6 +17,8 @@ _STANDARD_OUTPUT = 1
 def to_record(result: FrameResult) -> dict[str, Any]:
     """Every line has the same core keys. An unreadable frame's are null, and `error` says why."""
     record: dict[str, Any] = {"source": result.source, "frame": result.frame}
+    if result.region is not None:
+        record["region"] = result.region
     if result.timestamp is None:
         record["file"] = result.file
     else:
@@ -42,7 +44,7 @@ class JsonLinesSink:
     are added to the file as they come.
     """
 
-    def __init__(self, path: Path | None, job: str | None) -> None:
+    def __init__(self, path: Path | None, job: str | None, lines_per_frame: int = 1) -> None:
         self._path = path
         self._replacement: Replacement | None = None
         self.earlier = EarlierLines()
@@ -54,7 +56,7 @@ class JsonLinesSink:
             elif job:
                 self._replacement = Replacement(path, job)
                 self._file = self._replacement.file
-                self.earlier = read_earlier_lines(self._file)
+                self.earlier = read_earlier_lines(self._file, lines_per_frame)
             else:
                 self._file = open_log(path)
 

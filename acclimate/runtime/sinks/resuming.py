@@ -6,7 +6,7 @@ import os
 import secrets
 from collections import defaultdict, deque
 from dataclasses import dataclass, field, replace
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from acclimate.checksums import code_digest
 from acclimate.errors import InputError
@@ -14,8 +14,9 @@ from acclimate.runtime.sources.streams import Stream
 
 
 def job_key(streams: list[Stream], settings: object) -> str:
-    """Equal for two runs only if their code, `settings`, sources and files are."""
-    digest = hashlib.sha256(ascii((code_digest(), settings)).encode())
+    """Equal for two runs only if their code, `settings`, sources, regions and files are."""
+    regions = list(dict.fromkeys(stream.regions for stream in streams))
+    digest = hashlib.sha256(ascii((code_digest(), settings, regions)).encode())
     try:
         for source in (source for stream in streams for source in stream.sources):
             for file in source.files:
@@ -36,13 +37,13 @@ def _version(file: str) -> tuple[int, ...] | None:
 
 @dataclass
 class EarlierLines:
-    count: int = 0
+    count: int = 0  # of lines
     readable: int = 0
     # For each source's name, the frames that were done each time that it was named.
     passes: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     def skipped(self, streams: list[Stream]) -> list[Stream]:
-        """The streams, without the frames that have a line."""
+        """The streams, without the frames that have their lines."""
         left = {name: deque(counts) for name, counts in self.passes.items()}
         return [
             replace(s, done=sum(left[a.name].popleft() for a in s.addresses if left.get(a.name)))
@@ -50,22 +51,24 @@ class EarlierLines:
         ]
 
 
-def read_earlier_lines(file: BinaryIO) -> EarlierLines:
-    """It cuts the file at the first line that isn't whole, as after a kill or a power cut."""
+def read_earlier_lines(file: BinaryIO, lines_per_frame: int) -> EarlierLines:
+    """It cuts the file after the last frame whose lines are all there, as after a kill."""
     earlier, end = EarlierLines(), file.seek(0)
-    for line in file:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            break
-        if not line.endswith(b"\n"):
-            break
-        passes = earlier.passes[record["source"]]
-        if record["frame"] == 0 or not passes:
+    while records := _read_frame(file, lines_per_frame):
+        passes = earlier.passes[records[0]["source"]]
+        if records[0]["frame"] == 0 or not passes:
             passes.append(0)
         passes[-1] += 1
-        earlier.count += 1
-        earlier.readable += "error" not in record
-        end += len(line)
+        earlier.count += len(records)
+        earlier.readable += sum("error" not in record for record in records)
+        end = file.tell()
     file.truncate(file.seek(end))
     return earlier
+
+
+def _read_frame(file: BinaryIO, count: int) -> list[dict[str, Any]] | None:
+    lines = [file.readline() for _ in range(count)]
+    try:
+        return [json.loads(line) for line in lines] if lines[-1].endswith(b"\n") else None
+    except ValueError:
+        return None

@@ -1,38 +1,61 @@
 """Decodes frames on other threads, ahead of the engine, and hands them over in order."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.sources.files import PendingFrame, Place
+from acclimate.runtime.sources.regions import crops_per_frame
 
 Decoded = tuple[Place, Array | InputError]
+
+# Frames with regions may make a batch each. Up to this many crops, more are cut side by side.
+_CROPS_AHEAD = 512
 
 
 def decoded_batches(
     frames: Iterable[PendingFrame], batch_size: int, batches_ahead: int = 2
 ) -> Generator[list[Decoded], None, None]:
-    pending = iter(frames)
+    """A batch has as many whole frames as fit in `batch_size` crops, and at least one."""
+    batches, threads = _batched(frames, batch_size), min(usable_cores(), 16)
     # A video can only be read in order, by one thread. Stills, and resizing, spread over many.
     reader = ThreadPoolExecutor(1, "acclimate-read")
-    decoders = ThreadPoolExecutor(min(usable_cores(), 16), "acclimate-decode")
+    decoders = ThreadPoolExecutor(threads, "acclimate-decode")
+    depth = batches_ahead
 
-    def next_batch() -> list[Decoded]:
-        return list(decoders.map(decode, islice(pending, batch_size)))
+    def start_batch() -> list[Future[Decoded]]:
+        nonlocal depth
+        started = []
+        for frame in next(batches, ()):
+            started.append(decoders.submit(decode, frame))
+            if frame.regions:
+                crops = max(batch_size, crops_per_frame(frame.regions))
+                depth = max(batches_ahead, min(threads, _CROPS_AHEAD // crops))
+        return started
 
-    ahead: deque[Future[list[Decoded]]] = deque()
+    ahead: deque[Future[list[Future[Decoded]]]] = deque()
     try:
-        ahead.extend(reader.submit(next_batch) for _ in range(batches_ahead))
-        while batch := ahead.popleft().result():
-            ahead.append(reader.submit(next_batch))
+        ahead.extend(reader.submit(start_batch) for _ in range(depth))
+        while batch := [frame.result() for frame in ahead.popleft().result()]:
+            ahead.extend([reader.submit(start_batch) for _ in range(depth - len(ahead))])
             yield batch
     finally:
         reader.shutdown(cancel_futures=True)
-        decoders.shutdown()
+        decoders.shutdown(cancel_futures=True)
+
+
+def _batched(frames: Iterable[PendingFrame], size: int) -> Iterator[list[PendingFrame]]:
+    batch = []
+    for frame in frames:
+        batch.append(frame)
+        if (len(batch) + 1) * crops_per_frame(frame.regions) > size:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
 
 
 def decode(frame: PendingFrame) -> Decoded:

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import yaml
@@ -35,6 +35,11 @@ class Regions:
     shapes: tuple[Shape, ...]
     size: tuple[float, float] | None = None  # drawn on this; None means each frame's own pixels
     file: str = field(default="the regions", repr=False, compare=False)  # for messages
+
+    def split(self) -> "list[Regions]":
+        """Each region by itself."""
+        pairs = zip(self.names, self.shapes, strict=True)
+        return [replace(self, names=(name,), shapes=(shape,)) for name, shape in pairs]
 
     def scaled_to(self, width: int, height: int) -> list[Shape]:
         """In the pixels of a frame of that size. Raises if a region lies outside it."""
@@ -67,6 +72,10 @@ class Regions:
         # Several threads crop frames at once, and `setdefault` is atomic.
         if _warnings.setdefault((self.file, topic), message) is message:
             _log.warning("%s: %s", self.file, message)
+
+
+def crops_per_frame(regions: Regions | None) -> int:
+    return len(regions.names) if regions else 1
 
 
 def read_regions(path: str | os.PathLike[str]) -> Regions:
