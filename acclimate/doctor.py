@@ -83,12 +83,17 @@ def check_engines(bundle: Bundle) -> Iterator[Finding]:
         except EngineError as error:
             yield Finding(name, "unavailable", str(error))
             continue
+        # That engine is the graph runner that learning uses.
+        if name == "pytorch" and (reason := bundle.manifest.why_no_learning):
+            yield Finding(name, "unavailable", reason)
+            continue
         for precision in ("fp32", "fp16") if device == "cuda" else ("fp32",):
             choice = choose_engine(name, precision)
             try:
                 choice.open_classifier(bundle, thorough=True).close()
                 choice.open_table(bundle).close()
-                choice.open_odp(bundle).close()
+                if not bundle.manifest.why_no_pruned_model:
+                    choice.open_odp(bundle).close()
                 yield Finding(str(choice), "ok", "matches PyTorch as built, refreshed and restored")
             except EngineError as error:
                 yield Finding(str(choice), "failed", str(error))

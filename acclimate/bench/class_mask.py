@@ -25,7 +25,9 @@ def with_classes(bundle: Bundle, classes: list[int], folder: Path) -> Bundle:
         perturbed_logits=reference.perturbed_logits[:, classes],
     )
     graphs = {name: _masked(bundle.graph(name), classes) for name in ("trainable", "classifier")}
-    write_bundle(folder, manifest, graphs | {"odp": bundle.graph("odp")}, bundle.weights, reference)
+    if not manifest.why_no_pruned_model:
+        graphs["odp"] = bundle.graph("odp")
+    write_bundle(folder, manifest, graphs, bundle.weights, reference)
     return Bundle(folder)
 
 

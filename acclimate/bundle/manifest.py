@@ -7,7 +7,6 @@ from msgspec import Meta, Struct
 from acclimate.bundle.calibration import Calibration, Int8
 
 FORMAT_VERSION = 1
-DEFAULT_PRUNE_RATIO = 0.5
 
 # Names of the graphs' inputs and outputs.
 FRAMES = "frames"
@@ -16,9 +15,9 @@ CLASS_INDEX = "class_index"
 CONFIDENCE = "confidence"
 ENTROPY = "entropy"
 ODP_DEGREES = "odp_degrees"
-# Names of values inside them: the normalized picture, z and z′.
+FEATURES = "features"  # z, the pooled input of a linear head
+# Names of values inside them: the normalized picture, and the pruned model's features z′.
 PIXELS = "pixels"
-FEATURES = "features"
 PRUNED_FEATURES = "pruned/features"
 
 Side = Annotated[int, Meta(ge=1, le=4096)]

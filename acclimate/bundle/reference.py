@@ -15,10 +15,10 @@ _STATE_PREFIX = "perturbed_state/"
 class Reference:
     frames: Array
     logits: Array
-    odp_degrees: Array
     perturbed_state: NormState
     perturbed_logits: Array
-    # The input of the last linear layer. Bundles from 0.1 lack it.
+    odp_degrees: Array | None = None  # None without a pruned model
+    # None if the head isn't linear, and in bundles from 0.1.
     features: Array | None = None
     perturbed_features: Array | None = None
 
@@ -38,7 +38,7 @@ class Reference:
         return cls(
             frames=arrays["frames"],
             logits=arrays["logits"],
-            odp_degrees=arrays["odp_degrees"],
+            odp_degrees=arrays.get("odp_degrees"),
             perturbed_state=NormState(1, state),
             perturbed_logits=arrays["perturbed_logits"],
             features=arrays.get("features"),

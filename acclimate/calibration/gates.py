@@ -13,7 +13,6 @@ from acclimate.bundle.folder import Bundle
 from acclimate.bundle.manifest import LOGITS, ODP_DEGREES
 from acclimate.calibration.samples import MOST_STRAYS, run_all
 from acclimate.export.networks import networks_of
-from acclimate.export.serving_graphs import odp_graph
 from acclimate.graph.structure import Array, Graph
 from acclimate.runtime.scoring import familiarity, tempered_confidence
 
@@ -74,40 +73,48 @@ def choose_gates(bundle: Bundle, frames: Array, logits: Array, strays: Array | N
         for kind in get_args(StrayScore)
     }
     ratio = bundle.manifest.prune_ratio
+    ratios = {ratio, *(_PRUNE_RATIOS if strays is not None else ())}
+    if reason := bundle.manifest.why_no_pruned_model:
+        _log.info("No ODP score, as the bundle has no pruned model: %s", reason)
+        ratios.clear()
     odp = {
-        each: _odp_score(bundle, each, frames[:MOST_STRAYS], strays)
-        for each in sorted({ratio, *(_PRUNE_RATIOS if strays is not None else ())})
+        each: _odp_score(graph, each, frames[:MOST_STRAYS], strays)
+        for each in sorted(ratios)
+        if (graph := _odp_at(bundle, each))
     }
     kind: StrayScore = "confidence"
-    use_free = use_odp = True
+    use_free, use_odp = True, bool(odp)
     if strays is not None:
-        kind, best = max(free, key=lambda k: free[k].auroc), max(odp, key=lambda r: odp[r].auroc)
-        use_free, use_odp = free[kind].beats_chance, odp[best].beats_chance
+        kind = max(free, key=lambda k: free[k].auroc)
+        best = max(odp, key=lambda r: odp[r].auroc, default=ratio)
+        use_free, use_odp = free[kind].beats_chance, use_odp and odp[best].beats_chance
         ratio = best if use_odp else ratio
     elif bundle.manifest.calibration:
         earlier = bundle.manifest.calibration.gates
         kind, use_free = earlier.score, earlier.min_score is not None
-        use_odp = earlier.max_odp_degrees is not None
+        use_odp = use_odp and earlier.max_odp_degrees is not None
     gates = Gates(
         score=kind,
         sample_scores=tuple(np.sort(free[kind].samples).tolist()),
         min_score=free[kind].threshold if use_free else None,
         max_odp_degrees=odp[ratio].threshold if use_odp else None,
     )
-    in_use = [free[kind].name] * use_free + [odp[ratio].name] * use_odp
+    in_use = [free[kind].name] * use_free + ([odp[ratio].name] if use_odp else [])
     return GateChoice(gates, ratio, [*free.values(), *odp.values()], in_use)
 
 
-def _odp_score(bundle: Bundle, ratio: float, frames: Array, strays: Array | None) -> Score:
+def _odp_score(graph: Graph, ratio: float, frames: Array, strays: Array | None) -> Score:
     name = f"ODP, {ratio:.0%} pruned"
     _log.info("Scoring %s", name)
-    graph = _odp_at(bundle, ratio)
     on_strays = None if strays is None else run_all(graph, strays, ODP_DEGREES)
     return Score(name, run_all(graph, frames, ODP_DEGREES), on_strays, low_is_wanted=True)
 
 
-def _odp_at(bundle: Bundle, ratio: float) -> Graph:
+def _odp_at(bundle: Bundle, ratio: float) -> Graph | None:
     if ratio == bundle.manifest.prune_ratio:
         return bundle.graph("odp")
     networks = networks_of(bundle.graph("trainable"), bundle.manifest.norms, ratio)
-    return odp_graph(networks.features, networks.compact, networks.head)
+    if not networks.pruned:
+        _log.warning("No ODP score at a ratio of %g: %s", ratio, networks.why_no_pruned_model)
+        return None
+    return networks.pruned.odp_graph()

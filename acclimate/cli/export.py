@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from acclimate.bundle.manifest import DEFAULT_PRUNE_RATIO
 from acclimate.cli.console import console
 from acclimate.errors import InputError
+from acclimate.export.defaults import DEFAULT_PRUNE_RATIO
 
 
 def export(

@@ -4,7 +4,6 @@ import io
 import logging
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,8 +16,9 @@ from acclimate.bundle.manifest import LOGITS, PIXELS
 from acclimate.bundle.norm_state import NormState
 from acclimate.bundle.saved_state import SUFFIX, read_state
 from acclimate.errors import InputError, ModelError, StateError, first_line
-from acclimate.export.exporter import check_replaceable, graph_logits, publish, source_module
+from acclimate.export.exporter import check_replaceable, publish, source_module
 from acclimate.export.networks import networks_of
+from acclimate.export.references import make_reference
 from acclimate.files import replace_file
 from acclimate.graph.structure import Port
 
@@ -114,5 +114,4 @@ def _write_bundle(bundle: Bundle, state: NormState, output: Path) -> None:
     manifest = msgspec.structs.replace(
         bundle.manifest, calibration=None, folds=tuple(networks.folds)
     )
-    frames = bundle.reference.frames
-    publish(output, manifest, networks, frames, partial(graph_logits, trainable, frames))
+    publish(output, manifest, networks, make_reference(networks, bundle.reference.frames, None))

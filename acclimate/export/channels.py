@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from acclimate.export.tracing import Shapes
+from acclimate.export.runner import Shapes
 from acclimate.graph.structure import Array, Graph, Node
 
 # Channel axes, counted from the end so that they hold for broadcast constants too.

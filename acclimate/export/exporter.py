@@ -3,40 +3,33 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import torch
 from torch import nn
 
 from acclimate.bundle.folder import Bundle, is_replaceable, write_bundle
-from acclimate.bundle.manifest import (
-    DEFAULT_PRUNE_RATIO,
-    LOGITS,
-    ODP_DEGREES,
-    Manifest,
-    Preprocessing,
-)
+from acclimate.bundle.manifest import ODP_DEGREES, Manifest, Preprocessing
 from acclimate.bundle.norm_state import NormState, tensor_names
 from acclimate.bundle.reference import Reference, probe_frames
 from acclimate.errors import EngineError, InputError, ModelError, first_line
 from acclimate.export.class_names import ClassNames, ordered_class_names
+from acclimate.export.defaults import DEFAULT_PRUNE_RATIO
 from acclimate.export.loading import LoadedModel, load_model, other_library_hint, timm_model
-from acclimate.export.networks import Networks, derive_networks
+from acclimate.export.networks import Networks, PruningError, as_pruning_error, derive_networks
+from acclimate.export.references import logits_behind, make_reference, module_logits
+from acclimate.export.runner import Runner
 from acclimate.export.serving_graphs import classifier_graph, odp_graph
+from acclimate.export.verification import report_missing_parts, verify
 from acclimate.files import replacing_folder
-from acclimate.graph.program import Program
-from acclimate.graph.structure import Array, Graph
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-from acclimate.runtime.engines.self_check import check_classifier, check_odp, check_outputs
+from acclimate.graph.structure import Array
+from acclimate.runtime.engines.self_check import check_outputs
 
 # ONNX is a protobuf message, and those end at 2 GB.
 MAX_PARAMETERS = 500_000_000
-# Smaller probabilities are lost in FP32.
-_LOWEST_LOG_PROBABILITY = -60
 
 _log = logging.getLogger(__name__)
 
@@ -76,11 +69,22 @@ def export_bundle(
         if sum(parameter.numel() for parameter in module.parameters()) > MAX_PARAMETERS:
             raise ModelError(f"the model has more than {MAX_PARAMETERS:,} parameters")
         frames = probe_frames(preprocessing.size_hw)
-        class_count = module_logits(module, frames, preprocessing).shape[1]
+        source_output = module_logits(module, frames, preprocessing)
+        class_count = source_output.shape[1]
         if class_names is None:
             class_names = loaded.class_names or range(class_count)
         names = ordered_class_names(class_names, class_count)
         networks = derive_networks(module, preprocessing, prune_ratio)
+
+        def own_logits(state: NormState, graph_logits: Array) -> Array:
+            output = (
+                module_logits(module, frames, preprocessing, state.tensors)
+                if state.version
+                else source_output
+            )
+            return logits_behind(output, networks.module_returns, graph_logits)
+
+        reference = make_reference(networks, frames, own_logits)
     manifest = Manifest(
         model=model if isinstance(model, str) else type(model).__name__,
         library=loaded.library,
@@ -92,8 +96,7 @@ def export_bundle(
         folds=tuple(networks.folds),
         prune_ratio=prune_ratio,
     )
-    logits_with = partial(_reference_logits, module, networks, frames, preprocessing)
-    publish(output, manifest, networks, frames, logits_with)
+    publish(output, manifest, networks, reference)
     return Bundle(output)
 
 
@@ -124,29 +127,20 @@ def check_replaceable(output: Path) -> None:
 
 
 @torch.no_grad()
-def publish(
-    output: Path,
-    manifest: Manifest,
-    networks: Networks,
-    frames: Array,
-    logits_with: Callable[[Mapping[str, Array]], Array],
-) -> None:
-    """`logits_with` gives the model's own answers for the frames, with some tensors replaced."""
-    names = tensor_names(networks.norms)
-    perturbed = NormState(0, {n: networks.trainable.constants[n] for n in names}).perturbed(seed=0)
-    reference = Reference(
-        frames=frames,
-        logits=logits_with({}),
-        odp_degrees=odp_reference(networks, frames),
-        perturbed_state=perturbed,
-        perturbed_logits=logits_with(perturbed.tensors),
-    )
+def publish(output: Path, manifest: Manifest, networks: Networks, reference: Reference) -> None:
+    """The bundle takes the place of `output` only once it has passed its checks."""
     try:
+        with as_pruning_error("the masked network failed"):
+            degrees = odp_reference(networks, reference.frames)
         with replacing_folder(output) as staging:
-            write_networks(staging, manifest, networks, reference)
-            _verify(Bundle(staging))
+            write_networks(staging, manifest, networks, replace(reference, odp_degrees=degrees))
+            verify(bundle := Bundle(staging))
+    except PruningError as error:
+        publish(output, manifest, networks.without_pruned_model(str(error)), reference)
     except OSError as error:
         raise InputError(f"can't write {output}: {first_line(error)}") from error
+    else:
+        report_missing_parts(bundle.manifest)
 
 
 @torch.no_grad()
@@ -175,68 +169,27 @@ def _private_copy(module: nn.Module, preprocessing: Preprocessing | None) -> Loa
     return timm_model(module) if preprocessing is None else LoadedModel(module, preprocessing)
 
 
-def module_logits(
-    module: nn.Module,
-    frames: Array,
-    preprocessing: Preprocessing,
-    state: Mapping[str, Array] | None = None,
-) -> Array:
-    pixels = (frames / 255 - preprocessing.mean) / preprocessing.std
-    batch = torch.from_numpy(pixels).float().permute(0, 3, 1, 2).contiguous()
-    tensors = {name: torch.tensor(value) for name, value in (state or {}).items()}
-    try:
-        logits = torch.func.functional_call(module, tensors, batch)
-    except (RuntimeError, AssertionError) as error:
-        size = tuple(batch.shape)
-        raise ModelError(f"the model fails on a batch of {size}: {first_line(error)}") from error
-    if not torch.is_tensor(logits) or logits.ndim != 2 or logits.shape[1] < 2:
-        raise ModelError("the model must return one tensor of logits, for two classes or more")
-    if not logits.isfinite().all():
-        raise ModelError("the model's logits are not finite: its weights are damaged")
-    return np.asarray(logits)
-
-
-def graph_logits(graph: Graph, frames: Array, state: Mapping[str, Array]) -> Array:
-    return Program(graph.with_constants(state), [LOGITS])(torch.tensor(frames))[0].numpy()
-
-
-def _reference_logits(
-    module: nn.Module,
-    networks: Networks,
-    frames: Array,
-    preprocessing: Preprocessing,
-    state: Mapping[str, Array],
-) -> Array:
-    """A softmax hides the module's logits. The graph's stand in, if their softmax is the same."""
-    output = module_logits(module, frames, preprocessing, state)
-    if networks.module_returns == "logits":
-        return output
-    logits, own = graph_logits(networks.trainable, frames, state), torch.tensor(output)
-    own = own.log() if networks.module_returns == "probabilities" else own
-    actual, expected = (
-        log_p.clamp(min=_LOWEST_LOG_PROBABILITY).numpy()
-        for log_p in (torch.tensor(logits).log_softmax(1), own)
-    )
-    with _as_a_mismatch():
-        check_outputs("its log-probabilities", actual, expected)
-    return logits
-
-
-def odp_reference(networks: Networks, frames: Array) -> Array:
-    """From the masked network, which is the definition that the compact one must meet."""
-    score = Program(odp_graph(networks.features, networks.masked, networks.head), [ODP_DEGREES])
-    return score(torch.tensor(frames))[0].numpy()
+def odp_reference(networks: Networks, frames: Array) -> Array | None:
+    """From the masked network, which the compact one must match."""
+    if not (pruned := networks.pruned):
+        return None
+    graph = odp_graph(pruned.features, pruned.masked, pruned.head)
+    return Runner(graph).run(frames, [ODP_DEGREES])[0]
 
 
 def write_networks(
     folder: Path, manifest: Manifest, networks: Networks, reference: Reference
 ) -> None:
-    graphs = {
-        "trainable": networks.trainable,
-        "classifier": classifier_graph(networks.folded),
-        "odp": odp_graph(networks.features, networks.compact, networks.head),
-    }
-    constants = networks.folded.constants | graphs["odp"].constants
+    manifest = msgspec.structs.replace(
+        manifest,
+        why_no_pruned_model=networks.why_no_pruned_model,
+        why_no_learning=networks.why_no_learning,
+    )
+    graphs = {"trainable": networks.trainable, "classifier": classifier_graph(networks.folded)}
+    constants = networks.folded.constants
+    if networks.pruned:
+        graphs["odp"] = networks.pruned.odp_graph()
+        constants = constants | graphs["odp"].constants
     required = {
         *tensor_names(manifest.norms),
         *(n for f in manifest.folds for n in (f.weight, f.bias)),
@@ -249,23 +202,3 @@ def write_networks(
         or (name not in derived and value.dtype == np.float32 and value.size > 16)
     }
     write_bundle(folder, manifest, graphs, weights, reference)
-
-
-def _verify(bundle: Bundle) -> None:
-    """Everything that will run, from the files as written, against the user's own module."""
-    reference = bundle.reference
-    with _as_a_mismatch():
-        with OnnxRuntimeEngine(bundle.graph("classifier")) as engine:
-            check_classifier(engine, bundle)
-        with OnnxRuntimeEngine(bundle.graph("odp")) as engine:
-            check_odp(engine, bundle)
-        logits = graph_logits(bundle.graph("trainable"), reference.frames, {})
-        check_outputs("its logits in the sidecar", logits, reference.logits)
-
-
-@contextmanager
-def _as_a_mismatch() -> Iterator[None]:
-    try:
-        yield
-    except EngineError as error:
-        raise ModelError(f"the export doesn't match the model: {error}") from error

@@ -8,7 +8,7 @@ import numpy as np
 from acclimate.bundle.manifest import Fold, NormLayer
 from acclimate.bundle.norm_state import engine_weights
 from acclimate.errors import ModelError
-from acclimate.export.tracing import Shapes
+from acclimate.export.runner import Shapes
 from acclimate.graph.structure import Graph, Node
 
 

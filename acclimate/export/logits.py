@@ -8,8 +8,9 @@ import numpy as np
 
 from acclimate.bundle.manifest import LOGITS
 from acclimate.errors import ModelError
-from acclimate.export.head import last_linear_nodes
-from acclimate.export.tracing import Shapes, shapes_of, without_identities
+from acclimate.export.head import computed_from, head_nodes
+from acclimate.export.runner import Shapes, shapes_of
+from acclimate.export.tracing import without_identities
 from acclimate.graph.structure import Graph, Node, onnx_type
 
 ModelOutput = Literal["logits", "probabilities", "log-probabilities"]
@@ -29,6 +30,7 @@ _KEEPS_LOGITS = {
     *("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceSum"),
     *("BatchNormalization", "InstanceNormalization", "LayerNormalization"),
     *("Elu", "Gelu", "HardSwish", "LeakyRelu", "PRelu", "Relu"),
+    *("Abs", "Pow", "ReduceL1", "ReduceL2", "Sqrt"),  # distances to prototypes
 }
 
 
@@ -44,7 +46,8 @@ def ending_in_logits(graph: Graph) -> tuple[Graph, ModelOutput]:
         _check_over_classes(ending[-1], shapes)
         nodes = [Node("Identity", n.inputs, n.outputs) if n in ending else n for n in graph.nodes]
         graph = without_identities(replace(graph, nodes=nodes))
-    _check_after_head(graph, shapes_of(graph))
+        shapes = shapes_of(graph)
+    _check_after_head(graph, shapes)
     return graph, returns
 
 
@@ -72,15 +75,15 @@ def _check_over_classes(softmax: Node, shapes: Shapes) -> None:
 
 
 def _check_after_head(graph: Graph, shapes: Shapes) -> None:
-    heads, from_pixels = last_linear_nodes(graph), {graph.input.name}
-    for node in graph.nodes:
-        if node.op != "Shape" and from_pixels.intersection(node.inputs):
-            from_pixels.update(node.outputs)
-    body = set(graph.upstream(node.output for node in heads))
+    heads = head_nodes(graph, shapes)
+    # A cosine head also divides by the length of z, and that path leads back to earlier layers.
+    earlier = set(graph.upstream(name for node in heads for name in node.inputs))
+    heads = [node for node in heads if node not in earlier]
+    scores = computed_from(graph, [node.output for node in heads] or [graph.input.name])
     refused = [
         node
         for node in graph.nodes
-        if node not in body and node.output in from_pixels and not _keeps_logits(node, from_pixels)
+        if node not in heads and node.output in scores and not _keeps_logits(graph, node, scores)
     ]
     # A matrix that adds up probabilities, as from breeds to species, only looks like a head.
     sources = (_source(graph, shapes, node.inputs[0]) for node in heads)
@@ -93,9 +96,11 @@ def _check_after_head(graph: Graph, shapes: Shapes) -> None:
         )
 
 
-def _keeps_logits(node: Node, from_pixels: set[str]) -> bool:
+def _keeps_logits(graph: Graph, node: Node, scores: set[str]) -> bool:
     if node.op == "Mul":
-        return not from_pixels.issuperset(node.inputs)
+        return len(scores.intersection(node.inputs)) == 1
     if node.op == "Div":
-        return node.inputs[1] not in from_pixels
+        return node.inputs[1] not in scores
+    if node.op == "Clip":  # from 0 to 1 it is a hard sigmoid
+        return [float(graph.constants.get(name, np.nan)) for name in node.inputs[1:]] != [0, 1]
     return node.op in _KEEPS_LOGITS or _casts_to_float(node)

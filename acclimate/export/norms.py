@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from acclimate.bundle.manifest import NormLayer
 from acclimate.errors import ModelError
-from acclimate.export.tracing import Shapes
+from acclimate.export.runner import Shapes
 from acclimate.graph.structure import Graph
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from acclimate.export.channels import ELEMENTWISE, TOKENS, channel_groups, dense_axis
-from acclimate.export.tracing import Shapes
+from acclimate.export.runner import Shapes, run_on_zeros
 from acclimate.graph.operators import OPERATORS
-from acclimate.graph.program import Program
 from acclimate.graph.structure import Array, Graph, Node
 
 
@@ -82,9 +81,7 @@ class _Compactor:
         }
         # Channels that are dropped hold the same numbers for every picture, so one run finds them.
         self._probe: dict[str, Tensor] = {}
-        blank = torch.from_numpy(np.zeros((1, *masked.input.shape), masked.input.dtype))
-        outputs = [port.name for port in masked.outputs]
-        Program(masked, outputs, fusion=None)(blank, observe=self._probe.__setitem__)
+        run_on_zeros(masked, 1, self._probe.__setitem__)
         for node in masked.nodes:
             if (axis := dense_axis(masked, node)) is not None:
                 self._add_dense(node, axis)

@@ -13,11 +13,9 @@ from torch import Tensor, nn
 
 from acclimate.bundle.manifest import LOGITS, PIXELS
 from acclimate.errors import ModelError, first_line
+from acclimate.export.runner import run_on_zeros, shapes_of
 from acclimate.export.translations import TRANSLATIONS
-from acclimate.graph.program import Observer, Program
 from acclimate.graph.structure import OPSET, Graph, Node, onnx_type
-
-Shapes = dict[str, tuple[int, ...]]
 
 # PyTorch would take a batch of one to be fixed.
 _TRACE_BATCH = 2
@@ -50,13 +48,6 @@ def trace(module: nn.Module, size_hw: tuple[int, int], variables: Collection[str
     return _simplify(Graph.from_onnx(model, {}).trimmed(), variables)
 
 
-def shapes_of(graph: Graph) -> Shapes:
-    """Every value's shape for a batch of one."""
-    shapes = {graph.input.name: (1, *graph.input.shape)}
-    _run_on_zeros(graph, 1, lambda name, value: shapes.update({name: tuple(value.shape)}))
-    return shapes
-
-
 def _simplify(graph: Graph, variables: Collection[str]) -> Graph:
     """Precompute all that depends on neither the pixels nor the batch size, by running it."""
     varying = {graph.input.name, *variables}
@@ -74,7 +65,7 @@ def _simplify(graph: Graph, variables: Collection[str]) -> Graph:
             shapes.setdefault(name, tuple(value.shape))
             values[name] = value.new_empty(0) if name in varying else value
 
-        _run_on_zeros(graph, batch, keep)
+        run_on_zeros(graph, batch, keep)
         return values
 
     first, second = record(_TRACE_BATCH), record(_TRACE_BATCH + 1)
@@ -138,17 +129,6 @@ def _with_splits(graph: Graph) -> Graph:
             graph.nodes[graph.nodes.index(next(iter(spans)))] = split
             graph.nodes = [node for node in graph.nodes if node not in spans]
     return graph
-
-
-def _run_on_zeros(graph: Graph, batch: int, observe: Observer) -> None:
-    port = graph.input
-    frames = torch.from_numpy(np.zeros((batch, *port.shape), port.dtype))
-    program = Program(graph, [output.name for output in graph.outputs], fusion=None)
-    try:
-        program(frames, observe=observe)
-    except (RuntimeError, TypeError, IndexError) as error:
-        cause = first_line(error)
-        raise ModelError(f"the traced model fails on a batch of {batch}: {cause}") from error
 
 
 @contextmanager

@@ -6,18 +6,22 @@ bundle needs no code from it.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from acclimate.errors import ModelError
 from acclimate.graph.fusions import Fusion, fuse
 from acclimate.graph.operators import FUSED_OPERATORS, HOST_INPUTS, OPERATORS
-from acclimate.graph.operators.support import check_supported
+from acclimate.graph.operators.support import unsupported_nodes, why_unsupported
 from acclimate.graph.structure import Array, Graph, Node
 
 Observer = Callable[[str, Tensor], None]
+# From a node and its inputs to its outputs.
+Fallback = Callable[..., tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,10 @@ class _Step:
 
 
 class Program:
-    """Computes `outputs` from frames. With no `fusion`, every node runs as it is written."""
+    """Computes `outputs` from frames. With no `fusion`, every node runs as it is written.
+
+    An unsupported node is an error, unless there is a `fallback` to run it.
+    """
 
     def __init__(
         self,
@@ -39,8 +46,12 @@ class Program:
         device: torch.device | str = "cpu",
         *,
         fusion: Fusion | None = "training",
+        fallback: Fallback | None = None,
     ) -> None:
-        check_supported(graph, outputs)
+        if fallback:
+            graph = _with_fallback(graph, outputs, fallback)
+        elif reason := why_unsupported(graph, outputs):
+            raise ModelError(reason)
         self.device = torch.device(device)
         self.constants: dict[str, Tensor] = {}
         self._input, self._outputs = graph.input.name, tuple(outputs)
@@ -151,3 +162,11 @@ class Program:
         tensor = torch.tensor(value, device=self.device)
         # Frames arrive channels last, the layout that oneDNN and cuDNN are fastest in.
         return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _with_fallback(graph: Graph, outputs: Sequence[str], fallback: Fallback) -> Graph:
+    replacements = {
+        node: replace(node, op="Fallback", attributes={"run": partial(fallback, node)})
+        for node in unsupported_nodes(graph, outputs)
+    }
+    return replace(graph, nodes=[replacements.get(node, node) for node in graph.nodes])

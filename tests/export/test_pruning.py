@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 from acclimate.bundle.manifest import FEATURES, ODP_DEGREES, PRUNED_FEATURES
 from acclimate.export import pruning
 from acclimate.export.networks import derive_networks
-from acclimate.export.tracing import shapes_of
+from acclimate.export.runner import shapes_of
 from acclimate.graph.program import Program
 from acclimate.graph.structure import Port
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
@@ -67,7 +67,7 @@ def test_smaller_network_gives_the_masked_ones_features_and_score(exported, name
 
 @pytest.mark.parametrize("name", nets.BUILDERS)
 def test_compacting_is_exact_for_any_choice_of_filters(name, frames):
-    graph = derive_networks(nets.build(name), nets.SMALL, 0.5).features
+    graph = derive_networks(nets.build(name), nets.SMALL, 0.5).pruned.features
     shapes = shapes_of(graph)
     layers = pruning.choose_filters(graph, shapes, 0.5, {})
 
@@ -89,9 +89,9 @@ def test_compacting_is_exact_for_any_choice_of_filters(name, frames):
 def test_padding_that_shifts_the_channels_is_compacted_exactly(frames):
     module = nets.build("plain")
     module.insert(7, nn.ConstantPad3d((0, 0, 0, 0, 1, -1), 0.0))
-    networks = derive_networks(module.eval(), nets.SMALL, 0.5)
+    pruned = derive_networks(module.eval(), nets.SMALL, 0.5).pruned
     expected, actual = (
         Program(graph, [FEATURES])(torch.tensor(frames[:3]))[0]
-        for graph in (networks.masked, networks.compact)
+        for graph in (pruned.masked, pruned.compact)
     )
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -228,5 +228,5 @@ def test_a_further_output_is_refused_only_if_it_is_read():
 
 
 def test_an_operator_outside_the_table_is_never_looked_up():
-    with pytest.raises(ModelError, match=r"unsupported ONNX operators: os\.system"):
+    with pytest.raises(ModelError, match=r"lacks these ONNX operators: os\.system"):
         Program(graph_of("os.system"), ["y"])

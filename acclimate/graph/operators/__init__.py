@@ -117,10 +117,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Where": torch.where,
 }
 
-# Not ONNX: what `fusions` puts in the place of several nodes.
+# Not ONNX: what `Program` puts in the place of several nodes, or of an unsupported one.
 FUSED_OPERATORS: dict[str, Callable[..., Any]] = {
     "Attention": layers.attention,
     "ConvRelu": windows.conv_relu,
+    "Fallback": lambda *inputs, run: run(*inputs),
     "Linear": lambda x, weight, bias: F.linear(x, weight.T, bias),
     "ReluInPlace": torch.relu_,
     "Select": lambda x, *, axis, index: x.select(axis, index),

@@ -1,18 +1,24 @@
-"""Refuses a graph that asks for more than the operators implement."""
+"""Finds what a graph asks for that the operators don't implement."""
 
 from collections.abc import Collection, Iterator
 
-from acclimate.errors import ModelError
 from acclimate.graph.operators import OPERATORS
 from acclimate.graph.operators.attributes import unsupported_attributes
 from acclimate.graph.operators.resizing import unsupported_form
 from acclimate.graph.structure import Graph, Node
 
 
-def check_supported(graph: Graph, outputs: Collection[str]) -> None:
+def unsupported_nodes(graph: Graph, outputs: Collection[str]) -> dict[Node, list[str]]:
+    """Each with the operator, attributes or outputs that are missing."""
     used = {*outputs, *(name for node in graph.nodes for name in node.inputs if name)}
-    if problems := sorted({text for node in graph.nodes for text in _problems(node, used)}):
-        raise ModelError(f"the model uses unsupported ONNX operators: {', '.join(problems)}")
+    return {node: problems for node in graph.nodes if (problems := list(_problems(node, used)))}
+
+
+def why_unsupported(graph: Graph, outputs: Collection[str]) -> str | None:
+    problems = {text for texts in unsupported_nodes(graph, outputs).values() for text in texts}
+    if not problems:
+        return None
+    return f"the PyTorch graph runner lacks these ONNX operators: {', '.join(sorted(problems))}"
 
 
 def _problems(node: Node, used: Collection[str]) -> Iterator[str]:
