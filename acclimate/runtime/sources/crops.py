@@ -65,7 +65,7 @@ def crop_boxes(
         try:
             crops.append(_crop(image, _detected_shape(box, *image.size), preprocessing))
         except InputError as error:
-            crops.append(InputError(f"box {index}, {box.round(1).tolist()}: {error}"))
+            crops.append(InputError(f"box {index}, {box.tolist()}: {error}"))
     return crops
 
 

@@ -12,13 +12,14 @@ from acclimate.runtime.sources.shapes import Quad
 
 # How far each of Pillow's resampling filters reaches, in the pixels of the smaller picture.
 _FILTER_RADIUS = {"bicubic": 2, "lanczos": 3}
+_MOST_OVERSAMPLING = 4  # a region that is nearly a triangle would ask for any amount
 
 
 def straighten(image: Image.Image, quad: Quad, preprocessing: Preprocessing) -> Array:
     """As if it were warped to a rectangle with its longer sides, and that were then prepared."""
     top, right, bottom, left = quad.sides()
     width, height = max(1, round(max(top, bottom))), max(1, round(max(left, right)))
-    columns, rows = _samples(quad, limit=image.width + image.height)
+    columns, rows = _samples(quad, limit=_MOST_OVERSAMPLING * max(image.size))
     x0, y0, x1, y1 = crop_box(width, height, preprocessing)
     x0, x1 = x0 * columns / width, min(x1 * columns / width, columns)
     y0, y1 = y0 * rows / height, min(y1 * rows / height, rows)
@@ -50,7 +51,7 @@ def _samples(quad: Quad, limit: int) -> tuple[int, int]:
     weights = quad.weights()
     ratios = (weights[i] / weights[(i + 1) % 4] for i in range(4))
     top, right, bottom, left = (
-        min(side * max(ratio, 1 / ratio), limit)
+        min(side * min(max(ratio, 1 / ratio), _MOST_OVERSAMPLING), limit)
         for side, ratio in zip(quad.sides(), ratios, strict=True)
     )
     return max(1, round(max(top, bottom))), max(1, round(max(left, right)))

@@ -8,18 +8,17 @@ from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.sources.files import PendingFrame, Place
-from acclimate.runtime.sources.regions import crops_per_frame
 
 Decoded = tuple[Place, Array | InputError]
 
-# Frames with regions may make a batch each. Up to this many crops, more are cut side by side.
+# With regions, this many crops fill a batch. Smaller batches are cut side by side, up to as many.
 _CROPS_AHEAD = 512
 
 
 def decoded_batches(
     frames: Iterable[PendingFrame], batch_size: int, batches_ahead: int = 2
 ) -> Generator[list[Decoded], None, None]:
-    """A batch has as many whole frames as fit in `batch_size` crops, and at least one."""
+    """Batches of `batch_size` frames, or of fewer if they have very many regions."""
     batches, threads = _batched(frames, batch_size), min(usable_cores(), 16)
     # A video can only be read in order, by one thread. Stills, and resizing, spread over many.
     reader = ThreadPoolExecutor(1, "acclimate-read")
@@ -32,7 +31,7 @@ def decoded_batches(
         for frame in next(batches, ()):
             started.append(decoders.submit(decode, frame))
             if frame.regions:
-                crops = max(batch_size, crops_per_frame(frame.regions))
+                crops = batch_size * len(frame.regions.names)
                 depth = max(batches_ahead, min(threads, _CROPS_AHEAD // crops))
         return started
 
@@ -51,7 +50,8 @@ def _batched(frames: Iterable[PendingFrame], size: int) -> Iterator[list[Pending
     batch = []
     for frame in frames:
         batch.append(frame)
-        if (len(batch) + 1) * crops_per_frame(frame.regions) > size:
+        is_full = frame.regions and len(batch) * len(frame.regions.names) >= _CROPS_AHEAD
+        if is_full or len(batch) == size:
             yield batch
             batch = []
     if batch:
