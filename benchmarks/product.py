@@ -20,11 +20,13 @@ import psutil
 from acclimate import Classifier, MethodOptions
 from acclimate.bundle.manifest import CLASS_INDEX
 from acclimate.models import open_model
+from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.engines.choice import choose_engine
 from acclimate.runtime.sources.files import Source
 from acclimate.runtime.sources.prefetch import decoded_batches
 from benchmarks import inputs
 from benchmarks.serving import seconds
+from tests.cluster.local_cluster import local_cluster
 from tests.running import COMMAND
 
 RESNET, CONVNEXT, EFFICIENTNET = (
@@ -164,17 +166,22 @@ def cameras(work: Path, photos: list[str]) -> None:
 
 
 def ray(work: Path, photos: list[str]) -> None:
+    with local_cluster(usable_cores()) as cluster:
+        on_ray(work, photos, cluster.address)
+
+
+def on_ray(work: Path, photos: list[str], address: str) -> None:
     source = inputs.linked_photos(work, photos, 500)
     arguments = "run", EFFICIENTNET, source, source, "--method", "none"
     pairs = [
-        (command(*arguments).rate, command(*arguments, "--ray", "local").rate) for _ in range(5)
+        (command(*arguments).rate, command(*arguments, "--ray", address).rate) for _ in range(5)
     ]
     print(f"Frames/s, plain and on Ray: {json.dumps(pairs)}")
 
     def extra_cost(model: object, counts: tuple[int, int]) -> tuple[float, float]:
         """The collector's CPU time for the longer run's extra frames, and how long they took."""
         few, many = (
-            command("run", model, folder, "--method", "none", "--ray", "local")
+            command("run", model, folder, "--method", "none", "--ray", address)
             for folder in (inputs.linked_photos(work, photos, count) for count in counts)
         )
         return many.cpu_seconds - few.cpu_seconds, counts[1] / many.rate - counts[0] / few.rate

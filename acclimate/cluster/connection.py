@@ -1,22 +1,16 @@
-"""Joins a Ray cluster or starts one, and places an actor on each of its devices."""
+"""Joins a Ray cluster, and places an actor on each of its devices."""
 
 import logging
 import os
-import secrets
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 from acclimate.errors import AcclimateError, ClusterError, first_line
-
-LOCAL = "local"
-
-_OBJECT_STORE_BYTES = 1 << 30  # Ray would set aside a third of the memory
-_TOKEN = secrets.token_hex(32)  # Ray reads it only once in a process
+from acclimate.redaction import redacted
 
 
 def import_ray() -> Any:
@@ -28,43 +22,22 @@ def import_ray() -> Any:
 
 
 @contextmanager
-def private_cluster_settings() -> Iterator[None]:
-    """A cluster that starts in this block is for this process alone, and contacts nobody."""
-    os.environ.update(
-        # Despite its name, it keeps every server on loopback on Linux too. Read on import.
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        RAY_USAGE_STATS_ENABLED="0",
-        # Whoever can reach a cluster can run code in it, and so could this machine's other users.
-        RAY_AUTH_MODE="token",
-        RAY_AUTH_TOKEN=_TOKEN,
-    )
-    if "ray" in sys.modules and import_ray()._private.ray_constants.ENABLE_RAY_CLUSTER:
-        raise ClusterError("Ray is imported already, and would listen on every address")
-    # Even with statistics and the dashboard off, this server asks the clouds' metadata services
-    # where it is. No option turns it off, and nothing here needs it.
-    with mock.patch.object(import_ray()._private.node.Node, "start_api_server"):
-        yield
-
-
-@contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Yields the `ray` module."""
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    # Ray would start a cluster for "local", and a new head always asks the clouds' metadata
+    # services where it is. For "auto", Ray takes the address from the environment.
+    if (os.environ.get("RAY_ADDRESS") if address == "auto" else address) == "local":
+        raise ClusterError(
+            "--ray needs a running cluster, and 'local' names none. On one machine, leave --ray "
+            "out. Or start a cluster with `ray start --head`, and pass its address"
+        )
+    on_sigterm, ray = signal.getsignal(signal.SIGTERM), import_ray()
     try:
-        if address == LOCAL:
-            with private_cluster_settings():
-                import_ray().init(
-                    LOCAL, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **quiet
-                )
-        else:
-            import_ray().init(address, **quiet)
-    except AcclimateError:
-        raise
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:  # its errors share no base class
-        raise ClusterError(f"can't reach Ray at {address}: {first_line(error)}") from error
+        cause = redacted(first_line(error))
+        raise ClusterError(f"can't reach Ray at {redacted(address)}: {cause}") from None
     signal.signal(signal.SIGTERM, on_sigterm)
-    ray = import_ray()
     try:
         # Ray prints its news there, and would put it among the results.
         with redirect_stdout(sys.stderr):

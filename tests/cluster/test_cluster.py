@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from acclimate.bundle.saved_state import read_state
-from acclimate.cluster.connection import private_cluster_settings
 from tests import rtsp
+from tests.cluster.local_cluster import local_cluster
 from tests.running import acclimate, announced_url, eventually, records, started, written
 from tests.runtime.sources.test_sources import write_video
 
@@ -23,16 +23,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Ray's clusters 
 @pytest.fixture
 def two_nodes():
     """The head has no CPU, so either node that works can be killed."""
-    environment = dict(os.environ)
-    with private_cluster_settings():
-        from ray.cluster_utils import Cluster
-
-        cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
-    nodes = [cluster.add_node(num_cpus=1) for _ in range(2)]
-    yield cluster, nodes
-    cluster.shutdown()
-    os.environ.clear()
-    os.environ.update(environment)
+    with local_cluster(head_cpus=0) as cluster:
+        yield cluster, [cluster.add_node(num_cpus=1) for _ in range(2)]
 
 
 def by_source(lines):
@@ -62,11 +54,15 @@ def test_lockstep_equals_a_plain_run_on_a_cluster_that_stays_on_loopback(bundle,
     write_video(tmp_path / "clip.mov", frames)
     arguments = "run", bundle.path, "many", "clip.mov", "many/0.png", "many/1.png", "--lockstep"
     plain = records(acclimate(*arguments, cwd=tmp_path).stdout)
-    with started(*arguments, "--ray", "local", "-o", "out.jsonl", cwd=tmp_path) as run:
+    others = set(psutil.Process().children(recursive=True))
+    with (
+        local_cluster(head_cpus=1) as cluster,
+        started(*arguments, "--ray", cluster.address, "-o", "out.jsonl", cwd=tmp_path) as run,
+    ):
         next(line for line in run.stderr if "serves with" in line)
-        family = psutil.Process(run.pid).children(recursive=True)
+        family = set(psutil.Process().children(recursive=True)) - others
         sockets, commands = [], ""
-        for process in (psutil.Process(run.pid), *family):
+        for process in family:
             with suppress(psutil.NoSuchProcess):
                 sockets += process.net_connections()
                 commands += " ".join(process.cmdline())
@@ -138,5 +134,5 @@ def test_without_ray_only_the_option_fails(bundle, stills):
     script = "import sys; sys.modules['ray'] = None; from acclimate.cli.main import main; main()"
     command = [sys.executable, "-c", script, "run", bundle.path, stills, "--method", "none"]
     assert subprocess.run(command, capture_output=True).returncode == 0
-    refused = subprocess.run([*command, "--ray", "local"], capture_output=True, text=True)
+    refused = subprocess.run([*command, "--ray", "auto"], capture_output=True, text=True)
     assert refused.stderr == "error: --ray needs Ray: pip install '.[ray]'\n"
