@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from acclimate.graph.quantization import Form
 
-# Both come free with a prediction, and are higher for a frame of a known class.
+# Both are computed from the logits, and are higher for a frame of a known class.
 StrayScore = Literal["confidence", "log-sum-exp"]
 
 

@@ -27,7 +27,7 @@ class NormState:
         return NormState, (self.version, dict(self.tensors))
 
     def perturbed(self, seed: int, spread: float = 0.05) -> "NormState":
-        """A different but plausible state, for proving that a swap reaches every weight."""
+        """A different but plausible state, for checking that a refresh reaches every weight."""
         random = np.random.default_rng(seed)
         tensors = {}
         for name, value in self.tensors.items():

@@ -26,7 +26,7 @@ class _Header(_Version, kw_only=True):
     camera: str
     version: int
     model: str
-    # These two outlast a calibration, new class names and a new export of the same weights.
+    # These two identify the model. Calibrating, renaming classes or exporting again keeps them.
     source_sha256: str
     source_logits: list[float]
     sha256: str

@@ -66,7 +66,7 @@ def choose_gates(bundle: Bundle, frames: Array, logits: Array, strays: Array | N
     def scores(logits: Array, kind: StrayScore) -> Array:
         return familiarity(logits, tempered_confidence(logits, 1), kind)
 
-    free: dict[StrayScore, Score] = {
+    from_logits: dict[StrayScore, Score] = {
         kind: Score(
             kind, scores(logits, kind), None if stray_logits is None else scores(stray_logits, kind)
         )
@@ -83,24 +83,24 @@ def choose_gates(bundle: Bundle, frames: Array, logits: Array, strays: Array | N
         if (graph := _odp_at(bundle, each))
     }
     kind: StrayScore = "confidence"
-    use_free, use_odp = True, bool(odp)
+    use_logits, use_odp = True, bool(odp)
     if strays is not None:
-        kind = max(free, key=lambda k: free[k].auroc)
+        kind = max(from_logits, key=lambda k: from_logits[k].auroc)
         best = max(odp, key=lambda r: odp[r].auroc, default=ratio)
-        use_free, use_odp = free[kind].beats_chance, use_odp and odp[best].beats_chance
+        use_logits, use_odp = from_logits[kind].beats_chance, use_odp and odp[best].beats_chance
         ratio = best if use_odp else ratio
     elif bundle.manifest.calibration:
         earlier = bundle.manifest.calibration.gates
-        kind, use_free = earlier.score, earlier.min_score is not None
+        kind, use_logits = earlier.score, earlier.min_score is not None
         use_odp = use_odp and earlier.max_odp_degrees is not None
     gates = Gates(
         score=kind,
-        sample_scores=tuple(np.sort(free[kind].samples).tolist()),
-        min_score=free[kind].threshold if use_free else None,
+        sample_scores=tuple(np.sort(from_logits[kind].samples).tolist()),
+        min_score=from_logits[kind].threshold if use_logits else None,
         max_odp_degrees=odp[ratio].threshold if use_odp else None,
     )
-    in_use = [free[kind].name] * use_free + ([odp[ratio].name] if use_odp else [])
-    return GateChoice(gates, ratio, [*free.values(), *odp.values()], in_use)
+    in_use = [from_logits[kind].name] * use_logits + ([odp[ratio].name] if use_odp else [])
+    return GateChoice(gates, ratio, [*from_logits.values(), *odp.values()], in_use)
 
 
 def _odp_score(graph: Graph, ratio: float, frames: Array, strays: Array | None) -> Score:

@@ -34,8 +34,8 @@ _KEEPS_LOGITS = {
 }
 
 
-def ending_in_logits(graph: Graph) -> tuple[Graph, ModelOutput]:
-    """The graph without its final softmax, and what the model itself returns."""
+def ending_in_logits(graph: Graph) -> tuple[Graph, Shapes, ModelOutput]:
+    """The graph without its final softmax, its shapes, and what the model itself returns."""
     shapes, ending = shapes_of(graph), list[Node]()
     node = _source(graph, shapes, LOGITS)
     while node and node.op in ("Exp", "Log", "LogSoftmax", "Softmax"):
@@ -48,7 +48,7 @@ def ending_in_logits(graph: Graph) -> tuple[Graph, ModelOutput]:
         graph = without_identities(replace(graph, nodes=nodes))
         shapes = shapes_of(graph)
     _check_after_head(graph, shapes)
-    return graph, returns
+    return graph, shapes, returns
 
 
 def _source(graph: Graph, shapes: Shapes, name: str) -> Node | None:

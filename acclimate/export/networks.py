@@ -57,9 +57,9 @@ def derive_networks(
 ) -> Networks:
     """`module` is a private copy, in evaluation mode."""
     norms = find_norms(module)
-    traced, returns = ending_in_logits(trace(module, preprocessing.size_hw, tensor_names(norms)))
+    traced = trace(module, preprocessing.size_hw, tensor_names(norms))
+    traced, shapes, returns = ending_in_logits(traced)
     trainable = with_frames_input(traced, preprocessing)
-    shapes = shapes_of(trainable)
     networks = networks_of(trainable, place_norms(norms, trainable, shapes), prune_ratio, shapes)
     return replace(networks, module_returns=returns)
 

@@ -133,7 +133,7 @@ def _with_splits(graph: Graph) -> Graph:
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """It warns about its own internals. The self-check says whether an export is right."""
+    """PyTorch's exporter warns about its internals. The self-check finds real faults."""
     logging.disable(max(previous := logging.root.manager.disable, logging.WARNING))
     try:
         with warnings.catch_warnings():

@@ -1,4 +1,4 @@
-"""ONNX for the PyTorch operators whose usual translation is slow, or that TensorRT can't parse."""
+"""ONNX for the PyTorch operators whose usual translation is missing, slow or not for TensorRT."""
 
 import itertools
 import math
@@ -52,7 +52,16 @@ def _unbind(x: Any, dim: int = 0) -> Any:
     return [op.Squeeze(part, [dim]) for part in _split(x, 1, dim)]
 
 
+def _distances(x1: Any, x2: Any, p: float, compute_mode: int | None = None) -> Any:
+    """For `torch.cdist`, the usual prototype head."""
+    if p not in (1, 2):
+        raise ModelError(f"cdist is supported with p=1 or p=2, and not p={p:g}")
+    differences = op.Sub(op.Unsqueeze(x1, [-2]), op.Unsqueeze(x2, [-3]))
+    return (op.ReduceL1 if p == 1 else op.ReduceL2)(differences, [-1], keepdims=0)
+
+
 TRANSLATIONS: dict[Callable[..., Any], Any] = {
+    torch.ops.aten._cdist_forward.default: _distances,
     torch.ops.aten.scaled_dot_product_attention.default: _attention,
     torch.ops.aten.split.Tensor: _split,
     torch.ops.aten.split_with_sizes.default: _split_with_sizes,

@@ -56,7 +56,8 @@ class Program:
         self.constants: dict[str, Tensor] = {}
         self._input, self._outputs = graph.input.name, tuple(outputs)
         nodes = (fuse(graph, outputs, fusion) if fusion else graph).upstream(outputs)
-        # Steps after which one tensor carries everything, and is not about to be overwritten.
+        # Gradient checkpoints: steps whose output is all that later steps need, and is not
+        # overwritten by the next one.
         self.cut_points = [
             index
             for index in replace(graph, nodes=nodes).cut_points()

@@ -32,7 +32,7 @@ class Net(nn.Module):
 
 
 def prototypes(z, weights):
-    return -(z[:, None] - weights).square().sum(2)
+    return -torch.cdist(z, weights).square()
 
 
 def cosines(z, weights):

@@ -46,9 +46,9 @@ def test_a_refresh_that_does_nothing_fails_even_in_fp16(bundle):
 def test_a_state_that_overflows_fp16_is_not_chosen(bundle):
     graph, usual, largest = bundle.graph("trainable"), bundle.reference, 65520  # rounds to inf
     weight, bias = graph.producers()[LOGITS].inputs[1:]
-    # Each class's highest logit overflows halfway between the source and the usual state.
-    source, perturbed = usual.logits.max(0), usual.perturbed_logits.max(0)
-    offset = np.where(perturbed > source, largest - 1e4 * (source + perturbed) / 2, 0)
+    # One class's highest logit overflows on the way from the source to the usual state.
+    source, growth = usual.logits.max(0), usual.perturbed_logits.max(0) - usual.logits.max(0)
+    offset = np.where(growth == growth.max(), largest - 1e4 * (source + 0.9 * growth), 0)
     head = {weight: 1e4 * graph.constants[weight], bias: 1e4 * graph.constants[bias] + offset}
     networks = networks_of(graph.with_constants(head), bundle.manifest.norms, 0.5)
     reference = references.make_reference(networks, usual.frames, None)

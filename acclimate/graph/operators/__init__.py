@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from acclimate.graph.operators import indexing, layers, reductions, resizing, values, windows
 from acclimate.graph.operators.reductions import reduction
 
-# Inputs that steer an operator rather than flow through it. They arrive as Python numbers, so
+# Inputs that configure an operator, such as axes and sizes. They arrive as Python numbers, so
 # reading them never waits for a GPU.
 HOST_INPUTS: dict[str, tuple[int, ...]] = {
     "Clip": (1, 2),
