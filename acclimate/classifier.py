@@ -1,15 +1,19 @@
 """`Classifier`: the whole loop behind one context manager."""
 
+import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
+from typing import Any, overload
 
 from acclimate.adapt.adapter import Gated, Learning
-from acclimate.adapt.methods import MethodOptions, check_method, recipe_for
+from acclimate.adapt.methods import MethodOptions, Recipe, check_method, recipe_for
 from acclimate.adapt.publisher import Decision
 from acclimate.adapt.remote import RemoteLearner
 from acclimate.adapt.sidecar import Sidecar, sidecar_settings
+from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.models import Model, open_model
@@ -19,14 +23,20 @@ from acclimate.runtime.results import FrameResult, Prediction, Summary
 from acclimate.runtime.scoring import unknown_threshold
 from acclimate.runtime.sources.addresses import Location
 from acclimate.runtime.sources.pictures import Picture
+from acclimate.runtime.sources.regions import read_regions
 from acclimate.runtime.sources.streams import Stream, streams
-from acclimate.serving.camera import Camera, Shared
-from acclimate.serving.rota import Rota
+from acclimate.serving.camera import Camera
+from acclimate.serving.camera_state import ServingContext
+from acclimate.serving.cameras import Cameras
+from acclimate.serving.loop import ServingLoop
 from acclimate.serving.states import States, open_states
-from acclimate.serving.status import Status, Tally, total
+from acclimate.serving.status import Status, Tally
 
 DEFAULT_CAMERA = "default"
-MAX_CAMERAS = 256
+
+_log = logging.getLogger(__name__)
+# Kept from being freed, which would release the parent's lock on its states.
+_inherited: list[ExitStack] = []
 
 
 class Classifier:
@@ -61,120 +71,123 @@ class Classifier:
         check_method(method, options)
         if seed < 0:
             raise InputError(f"the seed must be 0 or more, not {seed}")
-        self.engine = choose_engine(engine, precision, batch_size)
+        choice = choose_engine(engine, precision, batch_size)
         settings = sidecar_settings(
-            sidecar_device or self.engine.device,
-            sidecar_precision,
-            sidecar_memory_gb,
-            lockstep=lockstep,
+            sidecar_device or choice.device, sidecar_precision, sidecar_memory_gb, lockstep=lockstep
         )
         self.bundle = bundle = open_model(model)
-        self.engine, self._method = self.engine.for_bundle(bundle), method
+        self.engine = choice = choice.for_bundle(bundle)
         unknown_below = (
             None
             if false_alarm_rate is None
             else unknown_threshold(bundle.manifest.calibration, false_alarm_rate)
         )
-        recipe = recipe_for(method, bundle.manifest, options)
-        self._cameras: dict[str, Camera] = {}
-        self._ended = Tally()  # of the cameras that are closed
-        self._lock, self._closed = threading.RLock(), False
+        recipe = _usable_recipe(method, bundle.manifest, options)
+        self._method = method if recipe else "none"
+        self._handles: weakref.WeakValueDictionary[object, Camera] = weakref.WeakValueDictionary()
         with ExitStack() as stack:
             states = stack.enter_context(closing(open_states(state, bundle)))
-            pool = stack.enter_context(closing(EnginePool(bundle, self.engine)))
-            stack.callback(self._close_cameras)
-            learning = None
+            pool = stack.enter_context(closing(EnginePool(bundle, choice)))
+            last = stack.enter_context(ExitStack())
+            adaptation = None
             if recipe:
                 has_odp = recipe.max_odp_degrees is not None
-                odp = stack.enter_context(self.engine.open_odp(bundle)) if has_odp else None
+                odp = stack.enter_context(choice.open_odp(bundle)) if has_odp else None
+                if choice.device == "cuda":
+                    pool.reserve(1)
                 # Last, as loading PyTorch would slow down all that the first frame waits for.
                 sidecar = Sidecar(bundle, recipe, settings)
-                learning = Learning(bundle, recipe, sidecar, odp, lockstep=lockstep, seed=seed)
-                stack.callback(learning.close)
-            self._shared = Shared(
-                choice=self.engine,
+                adaptation = Learning(bundle, recipe, sidecar, odp, lockstep=lockstep, seed=seed)
+                stack.callback(adaptation.close)
+            context = ServingContext(
                 pool=pool,
-                learning=learning,
+                adaptation=adaptation,
                 states=states,
                 unknown_below=unknown_below,
-                on_decision=on_decision or (lambda _: None),
-                on_gate=on_gate or (lambda _: None),
-                on_close=self._forget,
+                on_decision=on_decision,
+                on_gate=on_gate,
             )
-            self._reserve_engines(1)
+            self._cameras = Cameras(context, choice.batch_size, on_gpu=choice.device == "cuda")
+            last.callback(self._cameras.close_all)
             if lockstep:
                 self.wait_until_ready()
-            self._resources = stack.pop_all()
+            self._finalizer = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
 
     def camera(self, name: str = DEFAULT_CAMERA) -> Camera:
         """The one of that name, which is opened on first use."""
-        with self._lock:
-            if self._closed:
-                raise InputError("the classifier is closed; use it inside its `with` block")
-            if name not in self._cameras:
-                if len(self._cameras) == MAX_CAMERAS:
-                    raise InputError(f"one process serves up to {MAX_CAMERAS} cameras at a time")
-                self._reserve_engines(len(self._cameras) + 1)
-                self._cameras[name] = Camera(name, self._shared)
-            return self._cameras[name]
+        state = self._cameras.open(name)
+        return self._handles.setdefault(state, Camera(state, self._cameras, self))
 
     def wait_until_ready(self) -> None:
         """Serving needn't wait for the sidecar to load PyTorch, but a measurement should."""
-        if learning := self._shared.learning:
-            RemoteLearner(learning.sidecar, None, lockstep=True).wait_until_ready()
+        self._cameras.check_usable()
+        if adaptation := self._cameras.context.adaptation:
+            RemoteLearner(adaptation.sidecar, None, lockstep=True).wait_until_ready()
 
-    def predict(self, frame_rgb: Picture) -> Prediction:
+    @overload
+    def predict(self, frame_rgb: Picture) -> Prediction: ...
+    @overload
+    def predict(self, frame_rgb: Picture, *, boxes: Any) -> list[Prediction | None]: ...
+    def predict(
+        self, frame_rgb: Picture, *, boxes: Any = None
+    ) -> Prediction | list[Prediction | None]:
         """As `Camera.predict`, on the default camera. So are the next two."""
-        return self.camera().predict(frame_rgb)
+        return self.camera().predict(frame_rgb, boxes=boxes)
 
-    def predict_batch(self, frames_rgb: Iterable[Picture]) -> list[Prediction]:
+    def predict_batch(self, frames_rgb: Iterable[Picture]) -> list[Prediction | None]:
         return self.camera().predict_batch(frames_rgb)
 
-    def predict_prepared(self, frames_rgb: Array) -> list[Prediction]:
+    def predict_prepared(self, frames_rgb: Array) -> list[Prediction | None]:
         return self.camera().predict_prepared(frames_rgb)
 
-    def run(self, *sources: Location | Stream) -> Generator[FrameResult, None, None]:
+    def run(
+        self, *sources: Location | Stream, regions: str | os.PathLike[str] | None = None
+    ) -> Generator[FrameResult, None, None]:
         """Every frame of the files in order, and the newest of each live source, without end.
 
         Each source is a camera of its own, which is closed when the source or the iteration ends.
+        With a file of `regions`, a frame gives a result for each of them.
         """
-        grouped = streams(sources)
+        self._cameras.check_usable()
+        grouped = streams(sources, None if regions is None else read_regions(regions))
         for stream in grouped:
             stream.check()
         return self._run(grouped)
 
-    def rota(self) -> Rota:
+    def serving_loop(self) -> ServingLoop:
         """`run` for a caller that gains sources as it goes."""
-        return Rota(self.camera, self.bundle.manifest.preprocessing, self.engine.batch_size)
+        return ServingLoop(self._cameras)
 
-    def pause_learning(self, camera: str = DEFAULT_CAMERA, paused: bool = True) -> None:
-        self.camera(camera).pause_learning(paused)
+    def pause_learning(self, camera: str | bool = DEFAULT_CAMERA, paused: bool = True) -> None:
+        """`pause_learning(False)` resumes the default camera, as it does on a `Camera`."""
+        name, paused = (DEFAULT_CAMERA, camera) if isinstance(camera, bool) else (camera, paused)
+        self._known_camera(name).pause_learning(paused)
 
     def reset(self, camera: str = DEFAULT_CAMERA) -> None:
-        self.camera(camera).reset()
+        self._known_camera(camera).reset()
 
     def summary(self) -> Summary:
         """Over all cameras, open or closed."""
         return self.tally().summary()
 
     def tally(self) -> Tally:
-        with self._lock:
-            return total([self._ended, *(camera.tally for camera in self._cameras.values())])
+        return self._cameras.tally()
 
     def status(self) -> Status:
-        sidecar = self._shared.learning and self._shared.learning.sidecar
+        adaptation = self._cameras.context.adaptation
+        sidecar = adaptation and adaptation.sidecar
         return Status(
             model=self.bundle.manifest.model,
             method=self._method,
             engine=str(self.engine),
-            cameras=[camera.status() for camera in list(self._cameras.values())],
+            cameras=self._cameras.statuses(),
             sidecar_failure=str(sidecar.failure) if sidecar and sidecar.failure else None,
             sidecar_restarts=sidecar.restarts if sidecar else 0,
         )
 
     def close(self) -> None:
-        self._closed = True
-        self._resources.close()
+        """It also happens once nothing refers to the classifier or its cameras, and at exit."""
+        self._finalizer()
 
     def __enter__(self) -> "Classifier":
         return self
@@ -183,21 +196,43 @@ class Classifier:
         self.close()
 
     def _run(self, grouped: list[Stream]) -> Generator[FrameResult, None, None]:
-        with closing(self.rota()) as rota:
+        with closing(self.serving_loop()) as loop:
             for stream in grouped:
-                rota.add(stream)
-            while not rota.is_finished:
-                yield from rota.turn()
+                loop.add(stream)
+            while not loop.is_finished:
+                yield from loop.step()
 
-    def _reserve_engines(self, cameras: int) -> None:
-        """A GPU's engine is slow to build, and may not fit. A CPU's can wait for the first swap."""
-        if self._shared.learning and self.engine.device == "cuda":
-            self._shared.pool.reserve(cameras)
+    def _known_camera(self, name: str) -> Camera:
+        """One that is open or has a saved state, so that a mistyped name opens none."""
+        self._cameras.check_usable()
+        names = self._cameras.names
+        is_known = name == DEFAULT_CAMERA or name in names
+        if not (is_known or (isinstance(name, str) and self._cameras.context.states.claim(name))):
+            known = f"The cameras are {', '.join(names)}" if names else "None is open"
+            raise InputError(f"there is no camera {name!r}. {known}; camera(name) opens one")
+        return self.camera(name)
 
-    def _forget(self, camera: Camera) -> None:
-        with self._lock:
-            self._ended = total([self._ended, self._cameras.pop(camera.name).tally])
 
-    def _close_cameras(self) -> None:
-        for camera in list(self._cameras.values()):
-            camera.close()
+def _usable_recipe(method: str, manifest: Manifest, options: MethodOptions) -> Recipe | None:
+    """`auto` does what it can with any bundle. A published method is all or nothing."""
+    if method != "none" and (reason := manifest.why_no_learning):
+        if method != "auto":
+            raise InputError(f"{method} needs to learn, and this bundle can't: {reason}")
+        _log.warning("Serving the frozen model, as this bundle can't learn: %s", reason)
+        return None
+    recipe = recipe_for(method, manifest, options)
+    if method == "motta" and options.odp and (reason := manifest.why_no_pruned_model):
+        raise InputError(
+            f"motta needs a pruned model, and this bundle has none: {reason}. Pass --no-odp"
+        )
+    return recipe
+
+
+def _release(resources: ExitStack, pid: int) -> None:
+    if os.getpid() != pid:
+        _inherited.append(resources)
+    elif threading.current_thread().name.startswith("acclimate"):
+        # The garbage collector runs on any thread, and closing waits for ours.
+        threading.Thread(target=resources.close).start()
+    else:
+        resources.close()

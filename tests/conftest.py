@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,10 @@ from filelock import FileLock
 from hypothesis import settings
 from PIL import Image
 
-from acclimate import Bundle, export_bundle
+from acclimate import Bundle, calibrate, export_bundle
 from acclimate.bundle.reference import probe_frames
 from tests import nets
+from tests.pictures import PICTURES, saved
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -79,6 +81,24 @@ def exported(run_folder):
 @pytest.fixture(scope="session")
 def bundle(exported):
     return exported("plain")[1]
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    return saved(PICTURES[:160], tmp_path_factory.mktemp("samples"))
+
+
+@pytest.fixture(scope="session")
+def quantized(exported, samples, tmp_path_factory):
+    """The bundle for a name in `nets.BUILDERS`, calibrated for INT8."""
+
+    @functools.cache
+    def get(name):
+        path = shutil.copytree(exported(name)[1].path, tmp_path_factory.mktemp("int8") / name)
+        calibrate(path, samples, precision="int8")
+        return Bundle(path)
+
+    return get
 
 
 @pytest.fixture(scope="session")

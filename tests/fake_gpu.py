@@ -102,6 +102,7 @@ class FakeTensorRt:
 
     def __init__(self, cuda):
         self.cuda, self.refits_work, self.arrays_given = cuda, True, 0
+        self.fused_weights = []  # that a refit needs too
 
     def Runtime(self, _):
         return SimpleNamespace(deserialize_cuda_engine=lambda plan: _FakePlan(self.cuda, plan))
@@ -112,7 +113,7 @@ class FakeTensorRt:
         def set_named_weights(name, array):
             self.arrays_given += 1
             weights[name] = array
-            return array.dtype == engine.graph.constants[name].dtype
+            return array.dtype is np.dtype(engine.graph.constants[name].dtype.name)
 
         def refit():
             self.cuda.require_context()
@@ -121,21 +122,23 @@ class FakeTensorRt:
             return True
 
         return SimpleNamespace(
-            set_named_weights=set_named_weights, get_missing_weights=list, refit_cuda_engine=refit
+            set_named_weights=set_named_weights,
+            get_missing_weights=lambda: [n for n in self.fused_weights if n not in weights],
+            refit_cuda_engine=refit,
         )
 
 
 class _FakePlan:
     def __init__(self, cuda, plan):
-        self.cuda, self.addresses = cuda, {}
+        self.cuda, self.addresses, self.shapes = cuda, {}, {}
         self.graph = Graph.from_onnx(onnx.load_from_string(plan), {})
         self.arithmetic = OnnxRuntimeEngine(self.graph)
 
     def create_execution_context(self):
         return self
 
-    def set_input_shape(self, _, shape):
-        self.shape = shape
+    def set_input_shape(self, name, shape):
+        self.shapes[name] = shape
         return True
 
     def set_tensor_address(self, name, address):
@@ -144,10 +147,13 @@ class _FakePlan:
 
     def execute_async_v3(self, handle):
         addresses, names = dict(self.addresses), [port.name for port in self.graph.outputs]
-        frames = self.cuda.view(addresses[self.graph.input.name], np.empty(self.shape, np.uint8))
+        frames, *rows = (
+            self.cuda.view(addresses[port.name], np.empty(self.shapes[port.name], port.dtype))
+            for port in self.graph.inputs
+        )
 
         def compute():
-            for name, result in zip(names, self.arithmetic.run(frames, names), strict=True):
+            for name, result in zip(names, self.arithmetic.run(frames, names, *rows), strict=True):
                 np.copyto(self.cuda.view(addresses[name], result), result)
 
         self.cuda.streams[handle].pending.append(compute)

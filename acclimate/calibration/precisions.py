@@ -1,104 +1,39 @@
 """Finds how much of a model can run in INT8, and refuses a precision that costs accuracy."""
 
+import itertools
 import logging
-import time
-from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from typing import get_args
 
 import numpy as np
-import torch
-from scipy.special import softmax
 
 from acclimate.bundle.calibration import Int8, Int8Form
 from acclimate.bundle.folder import Bundle
 from acclimate.bundle.manifest import FEATURES, LOGITS, ODP_DEGREES, PRUNED_FEATURES
+from acclimate.calibration.agreement import Agreement, Fp32Reference, dark_and_glaring
 from acclimate.calibration.samples import run_all, shifted
 from acclimate.errors import CalibrationError
-from acclimate.export.head import last_linear_nodes
-from acclimate.graph.program import Program
 from acclimate.graph.quantization import Form, Int8Graph, Ranges, quantizable_layers, ranged_values
-from acclimate.graph.structure import Array, Graph
-from acclimate.runtime.engines.graphs import in_half_precision
-from acclimate.runtime.engines.self_check import ODP_FLOOR, relative_difference
+from acclimate.graph.structure import Array, Graph, Node, Port
+from acclimate.runtime.engines.availability import NO_ONNX_RUNTIME, has_onnx_runtime
+from acclimate.runtime.engines.choice import open_on_cpu
+from acclimate.runtime.engines.graphs import in_half_precision, unfolded_weights
+from acclimate.runtime.engines.self_check import ODP_FLOOR, expected_outputs, relative_difference
 
-# In points of accuracy.
-MOST_LOSS, MOST_SHIFTED_LOSS = 1.0, 2.0
-_MOST_DISTORTION = 0.3
-_MOST_ODP_CHANGE = 2.0  # degrees, for the median frame
 _FLOAT_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
-_RANGE_FRAMES, _SHIFTED_FRAMES, _RANKING_FRAMES = 64, 96, 8
+# Past this, it is better to keep INT8's speed by day, and leave dark frames to floating point.
+_MOST_FLOAT_FOR_LOW_CONTRAST = 1 / 8
+_RANGE_FRAMES, _RANKING_FRAMES, _ODP_FRAMES = 64, 4, 16
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Agreement:
-    """With FP32, on held-out samples."""
-
-    name: str
-    same_class: float  # percent
-    loss: float  # the accuracy that FP32 expects to lose by taking this one's answers, in points
-    shifted_loss: float
-    distortion: float  # the error in the logits, against how much they differ between samples
-    speed: float | None  # against FP32 on this CPU; None for a GPU's graph
-    float_layers: int = 0
-    odp_change: float = 0.0
-
-    @property
-    def fault(self) -> str | None:
-        if not (self.loss <= MOST_LOSS and self.shifted_loss <= MOST_SHIFTED_LOSS):
-            return (
-                f"it would lose about {self.loss:.1f} points, and {self.shifted_loss:.1f} under "
-                f"shift, where {MOST_LOSS:g} and {MOST_SHIFTED_LOSS:g} are allowed"
-            )
-        # If the samples are all of one class, even a model that ignored them would lose nothing.
-        if not self.distortion <= _MOST_DISTORTION:
-            return f"its error is {self.distortion:.0%} of the difference between samples"
-        if not self.odp_change <= _MOST_ODP_CHANGE:
-            return f"it moves the ODP score by {self.odp_change:.1f}°"
-        return None
-
-
-class Yardstick:
-    """FP32's answers for samples that nothing was fitted to, as they are and shifted."""
-
-    def __init__(self, bundle: Bundle, frames: Array) -> None:
-        # None of these is the shift that widens the ranges.
-        changed = shifted(frames[:_SHIFTED_FRAMES], ["shot_noise", "defocus_blur", "contrast"], 2)
-        self._frames, self._unshifted = np.concatenate([frames, changed]), len(frames)
-        self._expected, self._seconds = self._logits(bundle.graph("classifier"))
-
-    def measure(
-        self, name: str, graph: Graph, float_layers: int = 0, *, timed: bool = False
-    ) -> Agreement:
-        actual, seconds = self._logits(graph)
-        expected, chosen = softmax(self._expected, axis=1), actual.argmax(1)
-        # A near-tie that falls the other way costs next to nothing, so this needs few samples.
-        losses = 100 * (expected.max(1) - expected[np.arange(len(chosen)), chosen])
-        losses[~np.isfinite(actual).all(1)] = 100
-        error, spread = actual - self._expected, self._expected - self._expected.mean(0)
-        same = chosen == expected.argmax(1)
-        return Agreement(
-            name,
-            100 * float(same[: self._unshifted].mean()),
-            float(losses[: self._unshifted].mean()),
-            float(losses[self._unshifted :].mean()),
-            float(np.linalg.norm(error) / np.linalg.norm(spread)),
-            self._seconds / seconds if timed else None,
-            float_layers,
-        )
-
-    def _logits(self, graph: Graph) -> tuple[Array, float]:
-        began = time.perf_counter()
-        logits = run_all(graph, self._frames, LOGITS)
-        return logits - logits.mean(1, keepdims=True), time.perf_counter() - began
-
-
 def check_fp16(bundle: Bundle, frames: Array) -> Agreement:
+    _require_onnx_runtime("FP16")
     graph = in_half_precision(bundle.graph("classifier"))
-    agreement = Yardstick(bundle, frames).measure("FP16", graph)
+    agreement = Fp32Reference(bundle, frames).measure("FP16", graph)
     if agreement.fault:
         raise CalibrationError(
             f"FP16 is refused: {agreement.fault}. On a GPU, serve with --precision fp32"
@@ -107,22 +42,25 @@ def check_fp16(bundle: Bundle, frames: Array) -> Agreement:
 
 
 def calibrate_int8(bundle: Bundle, frames: Array) -> tuple[Int8, list[Agreement]]:
+    _require_onnx_runtime("INT8")
     fitted, held_out = np.split(frames, [min(_RANGE_FRAMES, len(frames) // 2)])
-    classifier, odp = bundle.graph("classifier"), bundle.graph("odp")
+    odp = None if bundle.manifest.why_no_pruned_model else bundle.graph("odp")
     _log.info("Taking activation ranges from %d samples", len(fitted))
-    ranges = _ranges(classifier, [LOGITS], fitted) | _ranges(odp, [PRUNED_FEATURES], fitted)
-    yardstick, forms, agreements = Yardstick(bundle, held_out), {}, []
-    degrees = run_all(odp, held_out[:16], ODP_DEGREES)
+    ranges = _ranges(bundle.graph("classifier"), fitted) | (_ranges(odp, fitted) if odp else {})
+    search, forms, agreements = LayerSearch(bundle, ranges, fitted, held_out), {}, []
     for form in get_args(Form):
-        layers, agreement = _most_layers(classifier, ranges, form, yardstick, fitted)
-        if not agreement.fault:
+        layers, agreement = search.most_layers(form)
+        tolerance = _classifier_tolerance(bundle, search.quantized(layers, form))
+        if odp and not agreement.fault:
             layers |= _pruned_twins(odp, layers)
-            odp_graph = Int8Graph(odp, ranges, layers, form).graph
-            change = np.median(np.abs(run_all(odp_graph, held_out[:16], ODP_DEGREES) - degrees))
-            agreement = replace(agreement, odp_change=float(change))
+            quantized = Int8Graph(odp, ranges, layers, form, unfolded_weights(bundle)).graph
+            before, after = (
+                run_all(graph, held_out[:_ODP_FRAMES], ODP_DEGREES) for graph in (odp, quantized)
+            )
+            agreement = replace(agreement, odp_change=float(np.median(np.abs(after - before))))
+            tolerance = max(tolerance, _odp_tolerance(bundle, quantized))
         if not agreement.fault:
-            tolerance = _tolerance(bundle, Int8Graph(classifier, ranges, layers, form), odp_graph)
-            forms[form] = Int8Form(layers=tuple(sorted(layers)), tolerance=tolerance)
+            forms[form] = Int8Form(layers=tuple(sorted(layers)), tolerance=0.02 + 1.5 * tolerance)
         agreements.append(agreement)
     if not forms:
         faults = "; ".join(
@@ -135,62 +73,83 @@ def calibrate_int8(bundle: Bundle, frames: Array) -> tuple[Int8, list[Agreement]
     return Int8(ranges=ranges, forms=forms), agreements
 
 
-def _ranges(graph: Graph, outputs: list[str], frames: Array) -> dict[str, tuple[float, float]]:
+class LayerSearch:
+    """Leaves more and more of the most sensitive layers in float, until the rest agrees."""
+
+    def __init__(self, bundle: Bundle, ranges: Ranges, fitted: Array, held_out: Array) -> None:
+        self._graph, self._unfolded = bundle.graph("classifier"), unfolded_weights(bundle)
+        self._ranges, self._frames = ranges, fitted[:_RANKING_FRAMES]
+        self._reference = Fp32Reference(bundle, held_out)
+        self._layers = [node.output for node in _layers_before_the_head(self._graph)]
+
+    def quantized(self, layers: Collection[str], form: Form) -> Int8Graph:
+        return Int8Graph(self._graph, self._ranges, layers, form, self._unfolded)
+
+    def most_layers(self, form: Form) -> tuple[set[str], Agreement]:
+        name = "INT8 for CPUs" if form == "cpu" else "INT8 for TensorRT"
+        total, passed = len(self._layers), None
+        for count in sorted({round(share * total) for share in _FLOAT_SHARES}):
+            if passed and count > round(_MOST_FLOAT_FOR_LOW_CONTRAST * total):
+                return passed
+            layers = set(self._most_sensitive_first[count:] if count else self._layers)
+            _log.info("Checking %s, with %d of %d layers in float", name, count, total)
+            graph = self.quantized(layers, form).graph
+            agreement = self._reference.measure(name, graph, count, timed=form == "cpu")
+            if not agreement.fault and agreement.suits_low_contrast:
+                return layers, agreement
+            passed = passed or (None if agreement.fault else (layers, agreement))
+        return passed or (layers, agreement)
+
+    @cached_property
+    def _most_sensitive_first(self) -> list[str]:
+        _log.info("Ranking %d layers by the harm that INT8 does to them", len(self._layers))
+        noisy = shifted(self._frames, ["gaussian_noise", "fog"], 2)
+        frames = np.concatenate([self._frames, noisy, *dark_and_glaring(self._frames)])
+
+        def logits(layers: list[str]) -> Array:
+            return run_all(self.quantized(layers, "cpu").graph, frames, LOGITS)
+
+        exact = logits([])
+        return sorted(self._layers, key=lambda layer: -np.square(logits([layer]) - exact).sum())
+
+
+def _require_onnx_runtime(precision: str) -> None:
+    if not has_onnx_runtime():
+        raise CalibrationError(f"{precision} can't be checked, as {NO_ONNX_RUNTIME}")
+
+
+def _layers_before_the_head(graph: Graph) -> list[Node]:
+    """The head's rounding would go straight into the confidence."""
+    layers = quantizable_layers(graph)
+    feeding = graph.upstream(node.inputs[0] for node in layers)
+    return [node for node in layers if node in feeding]
+
+
+def _ranges(graph: Graph, frames: Array) -> dict[str, tuple[float, float]]:
     """The extremes of the median frame, as it is or under noise.
 
     The extremes over all frames would spend most of the 256 steps on a few outliers.
     """
-    program, wanted = Program(graph, outputs, fusion=None), ranged_values(graph)
+    names, graph = sorted(ranged_values(graph)), graph.copy()
+    one_value = graph.constant("extremes/shape", np.array([1]))
+    graph.outputs = []
+    for name, op in itertools.product(names, ("ReduceMin", "ReduceMax")):
+        extreme = graph.add(op, [name], f"{name}/{op}", keepdims=0)
+        graph.outputs.append(
+            Port(graph.add("Reshape", [extreme, one_value], f"{extreme}/1"), "float32")
+        )
+    outputs = [port.name for port in graph.outputs]
 
     def medians(some: Array) -> dict[str, Array]:
-        extremes = defaultdict(list)
-
-        def observe(name: str, value: torch.Tensor) -> None:
-            if name in wanted:
-                extremes[name].append((float(value.min()), float(value.max())))
-
-        for frame in some:
-            program(torch.from_numpy(frame[None]), observe=observe)
-        return {name: np.median(pairs, axis=0) for name, pairs in extremes.items()}
+        with open_on_cpu(graph.trimmed()) as engine:
+            extremes = [engine.run(frame[None], outputs) for frame in some]
+        return dict(zip(names, np.median(extremes, axis=0).reshape(-1, 2), strict=True))
 
     plain, noisy = medians(frames), medians(shifted(frames[:16], ["gaussian_noise"], 3))
     return {
         name: (float(min(low, noisy[name][0], 0)), float(max(high, noisy[name][1], 0)))
         for name, (low, high) in plain.items()
     }
-
-
-def _most_layers(
-    graph: Graph, ranges: Ranges, form: Form, yardstick: Yardstick, frames: Array
-) -> tuple[set[str], Agreement]:
-    """Leaves more and more of the most sensitive layers in float, until the rest agrees."""
-    head = last_linear_nodes(graph)  # its rounding would go straight into the confidence
-    layers = [node.output for node in quantizable_layers(graph) if node not in head]
-    name = "INT8 for CPUs" if form == "cpu" else "INT8 for TensorRT"
-    for attempt, count in enumerate(
-        sorted({round(share * len(layers)) for share in _FLOAT_SHARES})
-    ):
-        if attempt == 1:
-            _log.info("Ranking %d layers by the harm that INT8 does to them", len(layers))
-            layers = _most_sensitive_first(graph, ranges, layers, form, frames[:_RANKING_FRAMES])
-        _log.info("Checking %s, with %d of %d layers in float", name, count, len(layers))
-        quantized = Int8Graph(graph, ranges, layers[count:], form).graph
-        agreement = yardstick.measure(name, quantized, count, timed=form == "cpu")
-        if not agreement.fault:
-            break
-    return set(layers[count:]), agreement
-
-
-def _most_sensitive_first(
-    graph: Graph, ranges: Ranges, layers: list[str], form: Form, frames: Array
-) -> list[str]:
-    frames = np.concatenate([frames, shifted(frames, ["gaussian_noise", "fog"], 2)])
-
-    def logits(quantized: list[str]) -> Array:
-        return run_all(Int8Graph(graph, ranges, quantized, form).graph, frames, LOGITS)
-
-    exact = logits([])
-    return sorted(layers, key=lambda layer: -np.square(logits([layer]) - exact).sum())
 
 
 def _pruned_twins(odp: Graph, layers: Collection[str]) -> set[str]:
@@ -203,16 +162,19 @@ def _pruned_twins(odp: Graph, layers: Collection[str]) -> set[str]:
     }
 
 
-def _tolerance(bundle: Bundle, classifier: Int8Graph, odp: Graph) -> float:
-    """For the self-check on the machine that serves: a little more than what it shows here."""
+def _classifier_tolerance(bundle: Bundle, int8: Int8Graph) -> float:
+    """What the self-check shows here. The machine that serves may show a little more."""
     reference = bundle.reference
-    perturbed = classifier.engine_weights(bundle.engine_weights(reference.perturbed_state))
-    checks = (
-        (classifier.graph, LOGITS, reference.logits, 1e-6),
-        (classifier.graph.with_constants(perturbed), LOGITS, reference.perturbed_logits, 1e-6),
-        (odp, ODP_DEGREES, reference.odp_degrees, ODP_FLOOR),
+    perturbed = int8.engine_weights(bundle.engine_weights(reference.perturbed_state))
+    graphs = int8.graph, int8.graph.with_constants(perturbed)
+    return max(
+        relative_difference(run_all(graph, reference.frames, name), values)
+        for graph, expected in zip(graphs, expected_outputs(reference), strict=True)
+        for name, values in expected.items()
     )
-    return 0.02 + 1.5 * max(
-        relative_difference(run_all(graph, reference.frames, output), expected, floor)
-        for graph, output, expected, floor in checks
-    )
+
+
+def _odp_tolerance(bundle: Bundle, odp: Graph) -> float:
+    frames, expected = bundle.reference.frames, bundle.reference.odp_degrees
+    assert expected is not None
+    return relative_difference(run_all(odp, frames, ODP_DEGREES), expected, ODP_FLOOR)

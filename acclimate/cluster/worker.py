@@ -86,7 +86,7 @@ class Worker:
         logging.getLogger("acclimate").setLevel(logging.INFO)
         self._states, self._status_at = _Mailbox(), 0.0
         self._classifier = Classifier(origin.arrive(), state=self._states, **settings)
-        self._rota = self._classifier.rota()
+        self._loop = self._classifier.serving_loop()
         return self._report([])
 
     def serve(self, assignments: list[Assignment]) -> Report:
@@ -94,12 +94,12 @@ class Worker:
         for assignment in assignments:
             assignment.stream.check()
             self._states.given[assignment.stream.name] = assignment.state
-            self._classifier.pause_learning(assignment.stream.name, assignment.paused)
-            self._rota.add(assignment.stream)
+            self._classifier.camera(assignment.stream.name).pause_learning(assignment.paused)
+            self._loop.add(assignment.stream)
         results: list[FrameResult] = []
         until = time.monotonic() + _SECONDS_FOR_A_REPORT
-        while time.monotonic() < until and not self._rota.is_finished:
-            results += self._rota.turn()
+        while time.monotonic() < until and not self._loop.is_finished:
+            results += self._loop.step()
         return self._report(results)
 
     def pause_learning(self, camera: str, paused: bool) -> None:
@@ -118,7 +118,7 @@ class Worker:
         return Report(
             results,
             {camera: changed.pop(camera) for camera in list(changed)},
-            self._rota.has_files,
+            self._loop.has_files,
             self._classifier.tally(),
             status,
             [self._log.get() for _ in range(self._log.qsize())],

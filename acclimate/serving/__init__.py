@@ -1,1 +1,1 @@
-"""Cameras, their turns, their saved states and what is known of them."""
+"""The serving loop, its cameras, their saved states and their status."""

@@ -1,199 +1,126 @@
-"""`Camera`: one stream of frames, with a norm state of its own."""
+"""`Camera`: a program's handle on one stream of frames, which has a norm state of its own."""
 
-import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import Any, overload
 
 import numpy as np
 
-from acclimate.adapt.adapter import Adapter, Gated, Learning
-from acclimate.adapt.gates import ServedBatch
-from acclimate.adapt.publisher import Decision
-from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS
-from acclimate.errors import EngineError, InputError
+from acclimate.errors import InputError
 from acclimate.graph.structure import Array
-from acclimate.runtime.engines.choice import EngineChoice
-from acclimate.runtime.engines.swap import EnginePool
-from acclimate.runtime.results import FrameResult, Prediction, Summary
-from acclimate.runtime.scoring import familiarity, tempered_confidence
+from acclimate.runtime.results import Prediction, Summary
+from acclimate.runtime.sources.crops import crop_boxes
 from acclimate.runtime.sources.pictures import Picture, prepare
-from acclimate.runtime.sources.prefetch import Decoded
-from acclimate.serving.states import States
-from acclimate.serving.status import CameraStatus, Tally, total
+from acclimate.serving.batcher import Request
+from acclimate.serving.camera_state import CameraState, Outcome
+from acclimate.serving.cameras import Cameras
 
-_DECISIONS_KEPT = 8
+NO_REGION = -1
 
-
-@dataclass(frozen=True, kw_only=True)
-class Shared:
-    """What a classifier lends to each of its cameras."""
-
-    choice: EngineChoice
-    pool: EnginePool
-    learning: Learning | None
-    states: States
-    unknown_below: float | None
-    on_decision: Callable[[Decision], None]
-    on_gate: Callable[[Gated], None]
-    on_close: Callable[["Camera"], None]
+_log = logging.getLogger(__name__)
 
 
 class Camera:
     """Give it frames from one thread at a time. Any thread may pause it or reset it."""
 
-    def __init__(self, name: str, shared: Shared) -> None:
-        self.name, self._shared, self._manifest = name, shared, shared.pool.bundle.manifest
-        self.tally = Tally()
-        self._decisions: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)
-        self._newest: tuple[int, Array, Prediction] | None = None
-        self._gated: Gated | None = None
-        self._error: str | None = None
-        self._closed = False
-        self._engine = shared.pool.add(name, shared.states.claim(name))
-        self._kept = self._engine.state
-        self._adapter = shared.learning and Adapter(
-            shared.learning, name, self._engine, self._on_decision, self._on_gate
-        )
+    def __init__(self, state: CameraState, cameras: Cameras, classifier: object) -> None:
+        self.name, self._state, self._cameras = state.name, state, cameras
+        self._classifier = classifier  # which closes itself once nothing refers to it
 
-    def predict(self, frame_rgb: Picture) -> Prediction:
-        """For a Pillow image, or a uint8 array shaped (height, width, 3), of any size."""
-        return self.predict_batch([frame_rgb])[0]
+    @overload
+    def predict(self, frame_rgb: Picture) -> Prediction: ...
+    @overload
+    def predict(self, frame_rgb: Picture, *, boxes: Any) -> list[Prediction | None]: ...
+    def predict(
+        self, frame_rgb: Picture, *, boxes: Any = None
+    ) -> Prediction | list[Prediction | None]:
+        """For a Pillow image, or a uint8 array shaped (height, width, 3), of any size.
 
-    def predict_batch(self, frames_rgb: Iterable[Picture]) -> list[Prediction]:
-        self.begin()
-        prepared = (prepare(frame, self._manifest.preprocessing) for frame in frames_rgb)
-        predictions = []
-        while batch := list(islice(prepared, self._shared.choice.batch_size)):
-            predictions += self.predict_prepared(np.stack(batch))
-        return predictions
+        With `boxes` (left, top, right, bottom; or a supervision `Detections`) it gives a prediction
+        for each, and None for one with no area in the frame.
+        """
+        self._begin()
+        if boxes is not None:
+            crops = crop_boxes(frame_rgb, boxes, self._cameras.preprocessing)
+            return self._predictions(self._serve(crops, NO_REGION))
+        (outcome,) = self._serve([self._prepared(frame_rgb)])
+        self._state.note(outcome)
+        if isinstance(outcome, InputError):
+            raise outcome
+        return outcome
 
-    def predict_prepared(self, frames_rgb: Array) -> list[Prediction]:
+    def predict_batch(self, frames_rgb: Iterable[Picture]) -> list[Prediction | None]:
+        """None stands for a frame that can't be classified. If none can be, that is an error."""
+        self._begin()
+        prepared, outcomes = map(self._prepared, frames_rgb), []
+        while batch := list(islice(prepared, self._cameras.batcher.batch_size)):
+            outcomes += self._serve(batch)
+        errors = [outcome for outcome in outcomes if isinstance(outcome, InputError)]
+        if errors and len(errors) == len(outcomes):
+            raise errors[0]
+        return self._predictions(outcomes)
+
+    def predict_prepared(self, frames_rgb: Array) -> list[Prediction | None]:
         """For uint8 frames that are already resized and cropped: (count, *size_hw, 3)."""
-        self.begin()
-        shape, most = (*self._manifest.preprocessing.size_hw, 3), self._shared.choice.batch_size
+        self._begin()
+        shape = (*self._cameras.preprocessing.size_hw, 3)
         if frames_rgb.dtype != np.uint8 or frames_rgb.shape[1:] != shape:
             raise InputError(
                 f"prepared frames must be uint8, each shaped {shape}; "
                 f"got {frames_rgb.dtype} shaped {frames_rgb.shape}"
             )
-        predictions: list[Prediction] = []
-        while len(remaining := frames_rgb[len(predictions) :]):
-            limit = (self._adapter and self._adapter.batch_limit()) or most
-            predictions += self._serve(remaining[: min(limit, most)])
-        return predictions
-
-    def results_for(self, batch: list[Decoded]) -> list[FrameResult]:
-        """For a source's frames, of which some may be errors."""
-        readable = [frame for _, frame in batch if isinstance(frame, np.ndarray)]
-        predictions = iter(self.predict_prepared(np.stack(readable)) if readable else ())
-        results = []
-        for place, frame in batch:
-            self._error = str(frame) if isinstance(frame, InputError) else None
-            self.tally.unreadable += self._error is not None
-            self.tally.dropped += place.dropped or 0
-            prediction = None if self._error else next(predictions)
-            results.append(FrameResult(**vars(place), prediction=prediction, error=self._error))
-        return results
+        return self._predictions(self._serve_array(frames_rgb, 0))
 
     def pause_learning(self, paused: bool = True) -> None:
         """The state that serves stays as it is, until this is called with False."""
-        if self._adapter:
-            self._adapter.pause(paused)
+        self._check_open()
+        self._state.pause_learning(paused)
 
     def reset(self) -> None:
         """Forget all adaptation, and serve version 0 again."""
-        self.begin()
-        if self._adapter:
-            self._adapter.reset()
-        else:
-            self._engine.swap(self._shared.pool.bundle.source_state)
-        self._keep_state()
+        self._check_open()
+        self._state.reset()
 
     def summary(self) -> Summary:
-        return self.tally.summary()
-
-    def status(self) -> CameraStatus:
-        number, picture, prediction = self._newest or (-1, None, None)
-        gated = self._gated
-        return CameraStatus(
-            name=self.name,
-            tally=total([self.tally]),
-            version=self._engine.version,
-            paused=bool(self._adapter and self._adapter.paused),
-            error=self._error,
-            idle_seconds=time.perf_counter() - self.tally.finished,
-            decisions=tuple(self._decisions),
-            picture=picture,
-            prediction=prediction,
-            admitted=bool(gated.admitted[-1])
-            if gated and gated.frame_numbers[-1] == number
-            else None,
-        )
-
-    def begin(self) -> None:
-        """The summary's time runs from the first call."""
-        if self._closed:
-            raise InputError(f"the camera {self.name} is closed; use it inside its `with` block")
-        self.tally.started = min(self.tally.started, time.perf_counter())
+        return self._state.tally.summary()
 
     def close(self) -> None:
-        """Gives up its engine and its part of the budget."""
-        if self._closed:
-            return
-        self._closed = True
-        if self._adapter:
-            self._adapter.close()
-        self._keep_state()
-        self._engine.close()
-        self._shared.on_close(self)
+        """Saves its state, and gives up its part of the budget."""
+        if not self._state.is_closed:
+            self._cameras.check_usable()
+            self._cameras.close(self._state)
 
-    def _serve(self, frames: Array) -> list[Prediction]:
-        began, tally, limit = time.perf_counter(), self.tally, self._shared.unknown_below
-        calibration, outputs = self._manifest.calibration, [CLASS_INDEX, CONFIDENCE, ENTROPY]
-        names = [*outputs, LOGITS] if calibration else outputs
-        ((version, results, _),) = self._shared.pool.run([(self._engine, frames)], names)
-        tally.latencies.add(time.perf_counter() - began, len(frames))
-        class_index, confidence, entropy, *logits = results.values()
-        if not np.isfinite(confidence).all():
-            raise EngineError(f"{self._shared.choice} overflowed on a frame, at version {version}")
-        reported = familiar = confidence
-        if calibration:
-            reported = tempered_confidence(logits[0], calibration.temperature)
-            familiar = familiarity(logits[0], confidence, calibration.gates.score)
-        if self._adapter:
-            numbers = tally.frames + np.arange(len(frames))
-            batch = ServedBatch(numbers, frames, class_index, confidence, entropy, familiar)
-            self._adapter.observe(batch, version)
-        self._shared.states.check()
-        labels = self._manifest.class_names
-        predictions = [
-            Prediction(
-                index, labels[index], sure, version, None if limit is None else score < limit
-            )
-            for index, sure, score in zip(
-                class_index.tolist(), reported.tolist(), familiar.tolist(), strict=True
-            )
-        ]
-        tally.frames += len(frames)
-        tally.confidence += float(reported.sum())
-        tally.finished = time.perf_counter()
-        self._newest = tally.frames - 1, frames[-1].copy(), predictions[-1]
-        return predictions
+    def _check_open(self) -> None:
+        self._cameras.check_usable()
+        if self._state.is_closed:
+            raise InputError(f"the camera {self.name} is closed; use it inside its `with` block")
 
-    def _keep_state(self) -> None:
-        if (state := self._engine.state) is not self._kept:
-            self._kept = state
-            self._shared.states.keep(self.name, state)
+    def _begin(self) -> None:
+        self._check_open()
+        self._state.start_clock()
 
-    def _on_decision(self, decision: Decision) -> None:
-        self.tally.verdicts[decision.verdict] += 1
-        self._decisions.append(decision)
-        self._keep_state()
-        self._shared.on_decision(decision)
+    def _prepared(self, frame: Picture) -> Array | InputError:
+        try:
+            return prepare(frame, self._cameras.preprocessing)
+        except InputError as error:
+            return error
 
-    def _on_gate(self, gated: Gated) -> None:
-        self.tally.admitted += int(gated.admitted.sum())
-        self._gated = gated
-        self._shared.on_gate(gated)
+    def _serve(self, crops: Sequence[Array | InputError], region: int = 0) -> list[Outcome]:
+        usable = [crop for crop in crops if isinstance(crop, np.ndarray)]
+        served = iter(self._serve_array(np.stack(usable), region) if usable else ())
+        return [crop if isinstance(crop, InputError) else next(served) for crop in crops]
+
+    def _serve_array(self, crops: Array, region: int) -> list[Outcome]:
+        request = Request(self._state, crops, np.full(len(crops), region))
+        self._cameras.batcher.serve([request])
+        return request.outcomes
+
+    def _predictions(self, outcomes: list[Outcome]) -> list[Prediction | None]:
+        errors = [i for i, outcome in enumerate(outcomes) if isinstance(outcome, InputError)]
+        self._state.error = None
+        self._state.tally.unreadable += len(errors)
+        if errors:
+            first = errors[0]
+            _log.warning("%s: no prediction at index %d: %s", self.name, first, outcomes[first])
+        return [outcome if isinstance(outcome, Prediction) else None for outcome in outcomes]

@@ -20,6 +20,7 @@ class Tally:
     unreadable: int = 0
     dropped: int = 0
     admitted: int = 0
+    float_frames: int = 0
     confidence: float = 0.0  # summed over the frames
     verdicts: Counter[Verdict] = field(default_factory=Counter)
     latencies: Latencies = field(default_factory=Latencies)
@@ -39,6 +40,7 @@ class Tally:
             updates=self.verdicts["publish"],
             holds=self.verdicts["hold"],
             rollbacks=self.verdicts["roll back"] + self.verdicts["reset"],
+            float_frames=self.float_frames,
         )
 
 
@@ -46,7 +48,7 @@ def total(tallies: Iterable[Tally]) -> Tally:
     """Of one tally, it is a copy."""
     result = Tally()
     for tally in tallies:
-        for name in ("frames", "unreadable", "dropped", "admitted", "confidence"):
+        for name in ("frames", "unreadable", "dropped", "admitted", "float_frames", "confidence"):
             setattr(result, name, getattr(result, name) + getattr(tally, name))
         result.verdicts.update(dict(tally.verdicts))
         result.latencies.merge(tally.latencies)

@@ -16,56 +16,28 @@ from acclimate import Bundle, Classifier, MethodOptions, calibrate
 from acclimate.adapt.methods import recipe_for
 from acclimate.bundle.manifest import LOGITS
 from acclimate.bundle.norm_state import NormState
-from acclimate.bundle.reference import probe_frames
 from acclimate.calibration import precisions
 from acclimate.calibration.confidence import fit_temperature
 from acclimate.calibration.gates import Score
 from acclimate.calibration.samples import MOST_SAMPLES, read_samples
 from acclimate.errors import CalibrationError, EngineError, InputError
-from acclimate.runtime.engines.choice import choose_engine, int8_graph
+from acclimate.runtime.engines.choice import choose_engine
+from acclimate.runtime.engines.graphs import int8_graph
 from acclimate.runtime.engines.int8 import RequantizingEngine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.engines.self_check import relative_difference
 from tests import nets
+from tests.pictures import PICTURES, saved
 from tests.running import acclimate, records
-
-PICTURES = probe_frames((36, 36), 500)
-
-
-def saved(pictures, folder, labels=None):
-    for index, picture in enumerate(pictures):
-        parent = folder if labels is None else folder / str(labels[index])
-        parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(picture).save(parent / f"{index}.png")
-    return folder
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.parent.rglob("*") if path.is_file()}
 
 
-@pytest.fixture(scope="module")
-def samples(tmp_path_factory):
-    return saved(PICTURES[:160], tmp_path_factory.mktemp("samples"))
-
-
 @pytest.fixture
 def copy(bundle, tmp_path):
     return shutil.copytree(bundle.path, tmp_path / "home" / "bundle")
-
-
-@pytest.fixture(scope="module")
-def quantized(exported, samples, tmp_path_factory):
-    bundles = {}
-
-    def get(name):
-        if name not in bundles:
-            path = shutil.copytree(exported(name)[1].path, tmp_path_factory.mktemp("int8") / name)
-            calibrate(path, samples, precision="int8")
-            bundles[name] = Bundle(path)
-        return bundles[name]
-
-    return get
 
 
 @pytest.mark.parametrize("form", ["cpu", "tensorrt"])
@@ -74,7 +46,7 @@ def test_int8_follows_a_refresh_even_to_negative_and_zero_scales(
     exported, quantized, frames, name, form
 ):
     module, bundle = exported(name)[0], quantized(name)
-    graph = int8_graph(bundle, "classifier", form)[0]
+    graph = int8_graph(bundle, bundle.graph("classifier"), form)
     assert any(node.op == "DequantizeLinear" for node in graph.graph.nodes)
     engine = RequantizingEngine(OnnxRuntimeEngine(graph.graph), graph)
     (as_built,) = engine.run(frames, [LOGITS])
@@ -96,20 +68,22 @@ def test_int8_follows_a_refresh_even_to_negative_and_zero_scales(
 @given(st.floats(-1e3, 1e3), st.sampled_from([0, 1e-30, -1e-9, 1e4]))
 def test_no_gain_or_bias_overflows_the_integers(quantized, shift, gain):
     bundle = quantized("plain")
-    graph, fold = int8_graph(bundle, "classifier", "cpu")[0], bundle.manifest.folds[1]
+    graph, fold = int8_graph(bundle, bundle.graph("classifier"), "cpu"), bundle.manifest.folds[1]
     floats = dict(bundle.source_engine_weights)
     floats[fold.folded_weight] = floats[fold.folded_weight] * np.float32(gain)
     floats[fold.folded_bias] = np.full_like(floats[fold.folded_bias], shift)
     weights = graph.engine_weights(floats)
-    name = next(layer.name for layer in graph._layers if layer.weight == fold.folded_weight)
-    step = weights[f"{name}/bias_scale"]
+    layer = next(layer for layer in graph.layers if layer.weight == fold.folded_weight)
+    name = layer.name
+    step = weights[f"{name}/scale"] * layer.input_scale
     assert (step > 0).all()
     assert np.abs(weights[f"{name}/int8"]).max() <= 63
     assert (np.abs(weights[f"{name}/int32"] * step - shift) <= step + 1e-6 * abs(shift)).all()
 
 
 def test_the_tensorrt_form_keeps_tensorrts_rules(quantized):
-    graph = int8_graph(quantized("plain"), "classifier", "tensorrt")[0].graph
+    bundle = quantized("plain")
+    graph = int8_graph(bundle, bundle.graph("classifier"), "tensorrt").graph
     producers = graph.producers()
     for node in graph.nodes:
         if node.op == "DequantizeLinear":
@@ -143,11 +117,11 @@ def test_int8_is_never_faked(bundle):
 def test_a_layer_that_int8_ruins_is_found_and_left_in_float(exported, frames):
     bundle = exported("transformer")[1]
     graph, samples = bundle.graph("classifier"), PICTURES[:96, :32, :32].copy()
-    ranges = precisions._ranges(graph, [LOGITS], samples[:32])
+    ranges = precisions._ranges(graph, samples[:32])
     victim = precisions.quantizable_layers(graph)[0]
     ranges[victim.inputs[0]] = (-300.0, 300.0)
-    yardstick = precisions.Yardstick(bundle, samples[32:])
-    layers, agreement = precisions._most_layers(graph, ranges, "cpu", yardstick, samples)
+    search = precisions.LayerSearch(bundle, ranges, samples[:32], samples[32:])
+    layers, agreement = search.most_layers("cpu")
     assert (agreement.fault, agreement.float_layers) == (None, 1)
     assert victim.output not in layers
 
@@ -156,7 +130,7 @@ def test_a_layer_that_int8_ruins_is_found_and_left_in_float(exported, frames):
 def test_a_refused_precision_says_what_to_do_and_changes_nothing(copy, samples, precision):
     before = contents(copy)
     with (
-        mock.patch.object(precisions, "MOST_LOSS", -1),
+        mock.patch("acclimate.calibration.agreement.MOST_LOSS", -1),
         pytest.raises(CalibrationError, match=r"is refused: .*would lose.*(FP32|fp32)"),
     ):
         calibrate(copy, samples, precision=precision)

@@ -1,6 +1,7 @@
 """The whole loop through the Python API, with a real sidecar process."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -92,7 +93,9 @@ def test_cameras_in_one_classifier_learn_as_each_would_alone(bundle, frames):
         assert classifier.summary().updates == 2 * classifier.camera("dark").summary().updates == 12
         for name, stream in streams.items():
             classifier.reset()
-            assert classifier.predict_prepared(stream) == together[name]
+            alone, shared = classifier.predict_prepared(stream), together[name]
+            # A third norm state is served from the table, which rounds differently.
+            assert [replace(p, confidence=pytest.approx(p.confidence)) for p in alone] == shared
 
         classifier.pause_learning("dark")
         assert {p.version for p in classifier.camera("dark").predict_prepared(frames)} == {6}

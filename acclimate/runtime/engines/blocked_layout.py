@@ -1,9 +1,9 @@
 """Keeps ONNX Runtime's fast memory layout in a graph that takes its scales and shifts as input.
 
 On a CPU it runs convolutions in blocks of channels, but only while all their weights are constant.
-Any other operator between two of them converts the layout there and back, which costs a quarter of
-the rate. So a scale and shift is written as a depthwise convolution with stand-in weights, the graph
-is optimized, and the stand-ins are then wired to the input.
+Any other operator between two of them converts the layout there and back, which costs a quarter
+of the rate. So each scale and shift is written as a depthwise convolution with stand-in weights,
+the graph is optimized, and the stand-ins are then wired to the input.
 """
 
 import tempfile

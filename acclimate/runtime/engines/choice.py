@@ -116,7 +116,8 @@ class EngineChoice:
 
     def _tolerance(self, bundle: Bundle) -> float:
         tolerance, int8 = TOLERANCES["fp16" if self._is_half else "fp32"], bundle.manifest.int8
-        return tolerance + (int8.forms[self._form].tolerance if int8 and self._form else 0)
+        # Calibration saw one draw of the rounding errors, and each form of the graph is another.
+        return tolerance + (2 * int8.forms[self._form].tolerance if int8 and self._form else 0)
 
     def _open_table(self, bundle: Bundle, *, mixes: bool, blocked: bool) -> TableEngine:
         rows = TableGraph(bundle, int8=self._form, half=self._is_half, per_frame=mixes)

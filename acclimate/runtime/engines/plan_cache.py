@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from filelock import FileLock
 
-from acclimate.files import cache_folder, replace_file
+from acclimate.files import cache_errors, cache_folder, replace_file
 
 _log = logging.getLogger(__name__)
 _DIGEST_BYTES = 32
@@ -16,8 +18,12 @@ class CacheEntry:
         parts = (part.encode() if isinstance(part, str) else part for part in key)
         name = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts))
         self.path = cache_folder("tensorrt") / f"{name.hexdigest()}.{kind}"
-        # Held while building, so that runs which start together build once.
-        self.lock = FileLock(f"{self.path}.lock")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For building, so that runs which start together build once."""
+        with cache_errors(), FileLock(f"{self.path}.lock"):
+            yield
 
     def read(self) -> bytes | None:
         try:
@@ -31,7 +37,9 @@ class CacheEntry:
         return None
 
     def write(self, payload: bytes) -> None:
-        replace_file(self.path, hashlib.sha256(payload).digest() + payload)
+        with cache_errors():
+            replace_file(self.path, hashlib.sha256(payload).digest() + payload)
 
     def discard(self) -> None:
-        self.path.unlink(missing_ok=True)
+        with cache_errors():
+            self.path.unlink(missing_ok=True)

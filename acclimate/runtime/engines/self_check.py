@@ -104,6 +104,7 @@ def _check_response(
 
 def check_odp(engine: Engine, bundle: Bundle, tolerance: float = TOLERANCES["fp32"]) -> None:
     (degrees,) = engine.run(bundle.reference.frames, [ODP_DEGREES])
+    assert bundle.reference.odp_degrees is not None
     check_outputs("its ODP scores", degrees, bundle.reference.odp_degrees, tolerance, ODP_FLOOR)
 
 

@@ -1,5 +1,7 @@
 """TensorRT. A refresh refits the engine's weights in place."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 
 import tensorrt as trt
@@ -57,9 +59,10 @@ class TensorRtEngine(Engine):
         model = graph.to_onnx().SerializeToString()
         target = repr(find_gpu()), trt.__version__
         self._plan = CacheEntry("plan", model, repr((chunk, list(self._weights))), *target)
-        with self._plan.lock:
-            cached = self._plan.read()
-            if cached and (engine := self._runtime.deserialize_cuda_engine(cached)):
+        if engine := self._load():  # without the lock, which a read-only cache refuses
+            return engine
+        with self._plan.locked():
+            if engine := self._load():
                 return engine
             builder = PlanBuilder(model, graph.inputs, chunk, self._weights)
             plan = builder.build(CacheEntry("timings", *target))
@@ -67,6 +70,10 @@ class TensorRtEngine(Engine):
                 raise EngineError("TensorRT can't load the plan that it just built; see above")
             self._plan.write(plan)
             return engine
+
+    def _load(self) -> trt.ICudaEngine | None:
+        cached = self._plan.read()
+        return self._runtime.deserialize_cuda_engine(cached) if cached else None
 
     def _new_refitter(self) -> trt.Refitter:
         refitter = trt.Refitter(self._engine, LOGGER)

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,10 +13,11 @@ from acclimate.adapt.losses import entropy
 from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS, ODP_DEGREES
 from acclimate.bundle.norm_state import NormState
 from acclimate.errors import EngineError
+from acclimate.runtime.engines import choice as choice_module
 from acclimate.runtime.engines.choice import ENGINES, choose_engine
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from acclimate.runtime.engines.self_check import TOLERANCES
-from acclimate.runtime.engines.swap import EnginePool, SwappingEngine
+from acclimate.runtime.engines.swap import EnginePool
 from tests import nets
 
 
@@ -31,6 +33,11 @@ def relative_error(actual, expected):
     return np.abs(actual - expected).max() / np.abs(expected).max()
 
 
+def served(pool, camera, frames):
+    (answers,) = pool.run([(camera, frames)], [LOGITS])
+    return answers.version, answers.outputs[LOGITS]
+
+
 @pytest.mark.parametrize(
     "name", ["resnet18", "resnet50", "mobilenetv3", "vit-tiny", "resnet50-gn", "odd-norms"]
 )
@@ -41,17 +48,17 @@ def test_a_swap_matches_pytorch_and_version_zero_comes_back(choice, exported, na
     frames, preprocessing = bundle.reference.frames[:2, ::-1], bundle.manifest.preprocessing
     state = bundle.source_state.perturbed(seed=123)
     expected = nets.logits_with(module, state, frames.copy(), preprocessing)
-    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
-        engine = SwappingEngine(pool)
-        _, (source,) = engine.run(frames, [LOGITS])
+    with closing(EnginePool(bundle, choice)) as pool:
+        engine = pool.add("gate")
+        _, source = served(pool, engine, frames)
         assert engine.swap(state)
-        version, (logits,) = engine.run(frames, [LOGITS])
+        version, logits = served(pool, engine, frames)
         assert version == 1
         assert relative_error(logits, expected) < TOLERANCES[choice.precision]
         assert relative_error(source, expected) > 5 * relative_error(logits, expected)
 
         assert engine.swap(bundle.source_state)
-        version, (logits,) = engine.run(frames, [LOGITS])
+        version, logits = served(pool, engine, frames)
         assert version == 0
         # On a GPU the standby may have picked other kernels.
         rounding = 0 if choice.device == "cpu" else TOLERANCES[choice.precision] / 10
@@ -84,9 +91,9 @@ def test_no_batch_mixes_versions_under_constant_swapping(choice, exported, frame
     states = [bundle.source_state.perturbed(seed, spread=0.3) for seed in range(4)]
     states.insert(0, bundle.source_state)
     expected = np.stack([nets.logits_with(module, state, frames) for state in states])
-    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
-        engine = SwappingEngine(pool)
-        pool.reserve(2)
+    with closing(EnginePool(bundle, choice)) as pool:
+        engine = pool.add("gate")
+        pool.reserve(1)
 
         def swap_constantly():
             for version in range(1, 150):
@@ -94,50 +101,48 @@ def test_no_batch_mixes_versions_under_constant_swapping(choice, exported, frame
 
         swapper = threading.Thread(target=swap_constantly)
         swapper.start()
-        served = []
+        answers = []
         while swapper.is_alive():
-            served.append(engine.run(frames, [LOGITS]))
+            answers.append(served(pool, engine, frames))
         assert engine.version == 149
-    for version, (logits,) in served:
+    for version, logits in answers:
         errors = np.abs(expected - logits).max(axis=2)
         assert (errors.argmin(axis=0) == version % len(states)).all()
         assert (
             relative_error(logits, expected[version % len(states)]) < TOLERANCES[choice.precision]
         )
-    versions = [version for version, _ in served]
+    versions = [version for version, _ in answers]
     assert versions == sorted(versions)
     assert len(set(versions)) > 5
 
 
-def test_cameras_share_the_source_and_one_standby(choice, bundle, frames):
-    opened = []
-
-    def open_engine(bundle):
-        opened.append(choice.open_classifier(bundle))
-        return opened[-1]
-
-    random = np.random.default_rng(0)
-    with closing(EnginePool(bundle, open_engine)) as pool:
-        cameras = [SwappingEngine(pool) for _ in range(3)]
-        assert len(opened) == 1
-        logits = {bundle.source_state: cameras[0].run(frames[:2], [LOGITS])[1][0]}
-        for seed in range(30):
-            state = bundle.source_state.perturbed(seed, 0.3) if seed % 3 else bundle.source_state
-            moved = cameras[random.integers(3)]
-            moved.swap(state)
-            for camera in (moved, *cameras):
-                (actual,) = camera.run(frames[:2], [LOGITS])[1]
-                expected = logits.setdefault(camera.state, actual)
-                assert relative_error(actual, expected) < TOLERANCES[choice.precision]
-    assert len(opened) == 4
+@pytest.mark.parametrize("name", [*nets.BUILDERS, "mobilenetv3", "vit-tiny"])
+def test_one_batch_gives_each_camera_its_own_state(choice, exported, name):
+    if (choice.device, choice.precision) == ("cpu", "fp16") and name not in nets.BUILDERS:
+        pytest.skip("full-size FP16 models on a CPU are covered by test_precision.py")
+    module, bundle = exported(name)
+    frames, preprocessing = bundle.reference.frames, bundle.manifest.preprocessing
+    states = [bundle.source_state, *(bundle.source_state.perturbed(seed) for seed in (1, 2, 3))]
+    parts = [frames[:1], frames[1:], frames[2:], frames[:2]]
+    with (
+        mock.patch.object(choice_module._log, "warning") as slower_way,
+        closing(EnginePool(bundle, choice)) as pool,
+    ):
+        cameras = [pool.add(str(number), state) for number, state in enumerate(states)]
+        batch = pool.run(list(zip(cameras, parts, strict=True)), [LOGITS])
+    slower_way.assert_not_called()
+    for state, part, answers in zip(states, parts, batch, strict=True):
+        expected = nets.logits_with(module, state, part, preprocessing)
+        assert answers.version == state.version
+        assert relative_error(answers.outputs[LOGITS], expected) < TOLERANCES[choice.precision]
 
 
 def test_a_state_that_overflows_is_refused(choice, bundle, frames):
     huge = {name: value * 1e30 for name, value in bundle.source_state.tensors.items()}
-    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
-        engine = SwappingEngine(pool)
+    with closing(EnginePool(bundle, choice)) as pool:
+        engine = pool.add("gate")
         assert not engine.swap(NormState(1, huge))
-        version, (logits,) = engine.run(frames, [LOGITS])
+        version, logits = served(pool, engine, frames)
     assert version == 0
     assert np.isfinite(logits).all()
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import itertools
+import pickle
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -19,9 +22,11 @@ from acclimate.adapt.objective import Objective
 from acclimate.bundle.manifest import CLASS_INDEX, LOGITS
 from acclimate.errors import EngineError
 from acclimate.graph import capture
-from acclimate.runtime.engines import choice
+from acclimate.runtime.engines import availability, choice
 from acclimate.runtime.engines.base import EngineSettings
+from acclimate.runtime.engines.graphs import TableGraph
 from acclimate.runtime.engines.pytorch import CudaGraphEngine
+from acclimate.runtime.engines.table import TableEngine
 from acclimate.runtime.gpu import Gpu, find_gpu
 from tests import nets
 from tests.fake_gpu import FakeCudaDriver, FakeTensorRt
@@ -32,7 +37,8 @@ GPU = Gpu("Fake GPU", "8.7", "12.6")
 @pytest.fixture
 def fake_tensorrt(monkeypatch, tmp_path):
     monkeypatch.setenv("ACCLIMATE_CACHE", str(tmp_path))
-    monkeypatch.setattr(choice, "find_gpu", lambda: GPU)
+    for module in (choice, availability):
+        monkeypatch.setattr(module, "find_gpu", lambda: GPU)
     cuda = FakeCudaDriver()
     fake = FakeTensorRt(cuda)
     fake.builds = 0
@@ -59,7 +65,7 @@ def fake_tensorrt(monkeypatch, tmp_path):
 
 
 def test_fake_tensorrt_waits_for_each_transfer_from_any_thread(fake_tensorrt, exported, frames):
-    module, bundle = exported("plain")
+    module, bundle = pickle.loads(pickle.dumps(exported("plain")))
     state = bundle.source_state.perturbed(seed=5)
     chosen = choice.choose_engine(precision="fp32", batch_size=5)
     assert str(chosen) == "tensorrt in FP32 on Fake GPU"
@@ -94,6 +100,44 @@ def test_fake_tensorrt_whose_refit_does_nothing_is_not_served(fake_tensorrt, bun
     assert not list(tmp_path.rglob("*.plan"))
 
 
+def test_fake_tensorrt_is_given_the_other_weights_that_a_refit_needs(fake_tensorrt, bundle):
+    fixed = bundle.graph("classifier").constants.keys() - bundle.source_engine_weights.keys()
+    fake_tensorrt.fused_weights = [min(fixed)]
+    choice.choose_engine("tensorrt", "fp32").open_classifier(bundle).close()
+    assert fake_tensorrt.arrays_given == len(bundle.source_engine_weights) + 1
+    fake_tensorrt.fused_weights = ["its own"]
+    with pytest.raises(EngineError, match="also needs the weights its own"):
+        choice.choose_engine("tensorrt", "fp32").open_classifier(bundle)
+
+
+def test_fake_tensorrt_uploads_each_frames_row(fake_tensorrt, exported, frames):
+    module, bundle = exported("plain")
+    states = [bundle.source_state.perturbed(seed, 0.2) for seed in range(3)]
+    with contextlib.closing(choice.choose_engine(None, "fp32", 5).open_table(bundle)) as table:
+        (logits,) = table.run(frames, [LOGITS], states * 16)
+    for start, state in enumerate(states):
+        expected = nets.logits_with(module, state, frames[start::3])
+        np.testing.assert_allclose(logits[start::3], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("slowest", "chosen"), [("int8", "fp16"), ("fp16", "int8")])
+def test_fake_tensorrt_serves_int8_only_if_it_is_faster(
+    fake_tensorrt, quantized, monkeypatch, slowest, chosen
+):
+    times = iter([[2.0], [1.0]][:: 1 if slowest == "int8" else -1])
+    monkeypatch.setattr(choice.timeit, "repeat", lambda *_, **__: next(times))
+    for _ in range(2):  # the second time it remembers
+        assert choice.choose_engine().for_bundle(quantized("plain")).precision == chosen
+
+
+def test_a_fake_driver_that_is_too_old_for_the_installed_tensorrt_is_named(
+    fake_tensorrt, monkeypatch
+):
+    monkeypatch.setattr(availability, "installed_version", {"tensorrt-cu13": "11.1"}.get)
+    with pytest.raises(EngineError, match=r"needs CUDA 13 .* has 12\.6.*\[tensorrt-cu12\]"):
+        choice.choose_engine("tensorrt")
+
+
 def test_fake_tensorrt_that_is_too_old_is_refused(fake_tensorrt):
     fake_tensorrt.__version__ = "8.6.2"
     with pytest.raises(EngineError, match=r"10\.3 or later"):
@@ -102,11 +146,12 @@ def test_fake_tensorrt_that_is_too_old_is_refused(fake_tensorrt):
 
 @pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 def test_a_fake_gpu_that_nothing_can_use_is_not_passed_over_in_silence(monkeypatch):
-    monkeypatch.setattr(choice, "find_gpu", lambda: GPU)
+    for module in (choice, availability):
+        monkeypatch.setattr(module, "find_gpu", lambda: GPU)
     with mock.patch.object(choice._log, "warning") as warning:
         assert str(choice.choose_engine()) == "onnxruntime in FP32 on the CPU"
     assert [call.args[1] for call in warning.call_args_list] == list(choice.ENGINES[:-1])
-    with pytest.raises(EngineError, match="install onnxruntime-gpu"):
+    with pytest.raises(EngineError, match=r"pip install '\.\[gpu\]'"):
         choice.choose_engine("onnxruntime-cuda")
 
 
@@ -124,7 +169,10 @@ def fake_cuda_graphs(monkeypatch):
 
         return capture._Recording(SimpleNamespace(replay=replay), inputs, outputs)
 
-    for name in ("Stream", "Event", "CUDAGraph", "current_stream", "graph_pool_handle"):
+    handles = itertools.cycle(range(32))  # as PyTorch's pool hands them out
+    monkeypatch.setattr(capture, "_streams_in_use", weakref.WeakValueDictionary())
+    monkeypatch.setattr(torch.cuda, "Stream", lambda: mock.MagicMock(cuda_stream=next(handles)))
+    for name in ("Event", "CUDAGraph", "current_stream", "graph_pool_handle"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     for name in ("stream", "graph"):
         spec = mock.create_autospec(
@@ -134,6 +182,29 @@ def fake_cuda_graphs(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(torch.Tensor, "cuda", torch.Tensor.clone)
     monkeypatch.setattr(capture.Captured, "_record", fake_record)
+
+
+def test_fake_cuda_graphs_of_two_engines_never_share_a_stream(fake_cuda_graphs, bundle):
+    def streams_of_new_engine():
+        engine = CudaGraphEngine(bundle.graph("classifier"), EngineSettings(batch_size=1))
+        return engine, {torch.cuda.graph.call_args.args[2].cuda_stream, engine._compute.cuda_stream}
+
+    _first, taken = streams_of_new_engine()
+    assert len(taken) == 2
+    for _ in range(29):
+        torch.cuda.Stream()  # other users of the pool, who bring it round to the first's streams
+    assert not taken & streams_of_new_engine()[1]
+
+
+def test_fake_cuda_graphs_take_each_frames_row(fake_cuda_graphs, exported, frames):
+    module, bundle = exported("transformer")
+    states = [bundle.source_state.perturbed(seed, 0.2) for seed in range(2)]
+    rows = TableGraph(bundle, int8=None, half=False, per_frame=True)
+    with CudaGraphEngine(rows.take_graph(), EngineSettings(batch_size=12)) as engine:
+        (logits,) = TableEngine(engine, rows.row, mixes=True).run(frames[:18], [LOGITS], states * 9)
+    for start, state in enumerate(states):
+        expected = nets.logits_with(module, state, frames[start:18:2])
+        np.testing.assert_allclose(logits[start::2], expected, atol=1e-3)
 
 
 def test_fake_cuda_graphs_serve_padded_chunks(fake_cuda_graphs, exported, frames):

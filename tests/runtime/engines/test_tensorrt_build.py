@@ -1,27 +1,51 @@
 """Our build code on NVIDIA's real parser and builder, as tensorrt-rtx has them with no GPU."""
 
 import importlib
+import pickle
 import sys
 
+import numpy as np
 import pytest
 
 from acclimate.errors import EngineError
 from acclimate.graph.quantization import Int8Graph, quantizable_layers, ranged_values
-from acclimate.runtime.engines.choice import serving_graph
+from acclimate.runtime.engines.graphs import TableGraph, in_half_precision
 from acclimate.runtime.engines.plan_cache import CacheEntry
 
 trt = pytest.importorskip("tensorrt_rtx", reason="tensorrt-rtx exists for x86-64 only")
 
 
 @pytest.fixture(scope="module")
-def new_builder():
+def build_module():
     name = "acclimate.runtime.engines.tensorrt_build"
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "tensorrt", trt)
         patch.delitem(sys.modules, name, raising=False)
-        builder = importlib.import_module(name).PlanBuilder
+        module = importlib.import_module(name)
         del sys.modules[name]
-    return lambda graph, names: builder(graph.to_onnx().SerializeToString(), graph.input, 32, names)
+    return module
+
+
+@pytest.fixture
+def new_builder(build_module):
+    return lambda graph, names: build_module.PlanBuilder(
+        graph.to_onnx().SerializeToString(), graph.inputs, 32, names
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_weights_that_were_pickled_are_taken(build_module, dtype):
+    """`bench` and Ray send the bundle to another process."""
+    sent = pickle.loads(pickle.dumps(np.arange(6, dtype=dtype).reshape(2, 3).T))
+    weights = trt.Weights(buffer := build_module.weights_buffer(sent))
+    assert (trt.nptype(weights.dtype).__name__, weights.size) == (dtype, 6)
+    np.testing.assert_array_equal(buffer, sent)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "odd-norms", "group-norm", "transformer"])
+def test_the_table_builds_with_a_row_for_each_frame(new_builder, exported, name):
+    graph = TableGraph(exported(name)[1], int8=None, half=True, per_frame=True).take_graph()
+    assert_builds(new_builder(graph, []), graph, [])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -31,7 +55,8 @@ def test_builds_with_every_refreshed_weight_refittable(
     new_builder, exported, name, graph_name, precision
 ):
     bundle = exported(name)[1]
-    graph = serving_graph(bundle, graph_name, precision)
+    graph = bundle.graph(graph_name)
+    graph = in_half_precision(graph) if precision == "fp16" else graph
     refreshed = (
         bundle.engine_weights(bundle.reference.perturbed_state)
         if graph_name == "classifier"
@@ -55,7 +80,9 @@ def test_int8_builds_with_every_refreshed_weight_refittable(
     refreshed = int8.engine_weights(floats) if graph_name == "classifier" else {}
     if (name, graph_name) == ("resnet50", "classifier"):
         assert len(refreshed) == 3 * len(bundle.manifest.folds)  # weights, biases and scales
-    assert_builds(new_builder(int8.graph, refreshed), int8.graph, refreshed, shrinks_by=8)
+    graph = in_half_precision(int8.graph)
+    assert all((graph.constants[n] > 0).all() for n in graph.constants if n.endswith("/scale"))
+    assert_builds(new_builder(graph, refreshed), graph, refreshed, shrinks_by=8)
 
 
 def assert_builds(builder, graph, refreshed, shrinks_by=2):
@@ -63,9 +90,10 @@ def assert_builds(builder, graph, refreshed, shrinks_by=2):
     assert all(network.are_weights_marked_refittable(weight) for weight in refreshed)
     assert builder.config.get_flag(trt.BuilderFlag.REFIT_INDIVIDUAL) == bool(refreshed)
     # The buffers are sized from the ports, so TensorRT must see the same types and shapes.
-    tensors = [network.get_input(0), *map(network.get_output, range(network.num_outputs))]
+    tensors = [*map(network.get_input, range(network.num_inputs))]
+    tensors += map(network.get_output, range(network.num_outputs))
     assert [(t.name, trt.nptype(t.dtype).__name__, tuple(t.shape)) for t in tensors] == [
-        (port.name, port.dtype, (-1, *port.shape)) for port in (graph.input, *graph.outputs)
+        (port.name, port.dtype, (-1, *port.shape)) for port in (*graph.inputs, *graph.outputs)
     ]
 
     # With no driver it can't build with a refit flag, and has to be given a target.
