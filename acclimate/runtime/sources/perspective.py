@@ -1,6 +1,8 @@
 """Straightens a quadrilateral of a picture, and prepares it for the model."""
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,11 +17,26 @@ _FILTER_RADIUS = {"bicubic": 2, "lanczos": 3}
 _MOST_OVERSAMPLING = 4  # a region that is nearly a triangle would ask for any amount
 
 
+class _Warp(NamedTuple):
+    size: tuple[int, int]
+    coefficients: list[float]  # Pillow's, from the warped picture to the original
+    box: tuple[float, float, float, float]  # the model's crop, in the warped picture
+
+
 def straighten(image: Image.Image, quad: Quad, preprocessing: Preprocessing) -> Array:
     """As if it were warped to a rectangle with its longer sides, and that were then prepared."""
+    size, coefficients, box = _plan_warp(quad, max(image.size), preprocessing)
+    warped = image.transform(
+        size, Image.Transform.PERSPECTIVE, coefficients, Image.Resampling.BILINEAR
+    )
+    return resize(warped, box, preprocessing)
+
+
+@lru_cache(maxsize=4096)  # a camera's regions are the same in every frame
+def _plan_warp(quad: Quad, picture_side: int, preprocessing: Preprocessing) -> _Warp:
     top, right, bottom, left = quad.sides()
     width, height = max(1, round(max(top, bottom))), max(1, round(max(left, right)))
-    columns, rows = _samples(quad, limit=_MOST_OVERSAMPLING * max(image.size))
+    columns, rows = _samples(quad, limit=_MOST_OVERSAMPLING * picture_side)
     x0, y0, x1, y1 = crop_box(width, height, preprocessing)
     x0, x1 = x0 * columns / width, min(x1 * columns / width, columns)
     y0, y1 = y0 * rows / height, min(y1 * rows / height, rows)
@@ -35,12 +52,8 @@ def straighten(image: Image.Image, quad: Quad, preprocessing: Preprocessing) -> 
         [0, 0, 1],
     ]
     matrix = _homography(quad) @ to_square
-    coefficients = (matrix / matrix[2, 2]).ravel()[:8].tolist()
-    warped = image.transform(
-        size, Image.Transform.PERSPECTIVE, coefficients, Image.Resampling.BILINEAR
-    )
     box = x0 - first_column, y0 - first_row, x1 - first_column, y1 - first_row
-    return resize(warped, box, preprocessing)
+    return _Warp(size, (matrix / matrix[2, 2]).ravel()[:8].tolist(), box)
 
 
 def _samples(quad: Quad, limit: int) -> tuple[int, int]:
