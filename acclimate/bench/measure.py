@@ -20,9 +20,10 @@ from acclimate.bench.rendering import StreamFrame
 from acclimate.bundle.folder import Bundle
 from acclimate.bundle.manifest import ODP_DEGREES
 from acclimate.classifier import Classifier
-from acclimate.errors import InputError
+from acclimate.errors import EngineError, InputError
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.choice import EngineChoice
+from acclimate.runtime.results import Prediction
 from acclimate.runtime.sources.files import PendingFrame, Place
 from acclimate.runtime.sources.prefetch import decoded_batches
 
@@ -67,7 +68,7 @@ def measure(
                 on_gate=gated.append,
             )
             stack.enter_context(classifier).wait_until_ready()
-            predict = classifier.predict_prepared
+            predict = partial(_predict_all, classifier)
         batches = _decoded(stream, bundle, batch_size)
         if rate and cell.deadline_ms:
             clock = clocks.paced(batches, predict, rate, cell.deadline_ms / 1000, batch_size)
@@ -118,6 +119,14 @@ def measure(
         frames=len(stream),
         error_over_time=[error(part) for part in np.array_split(everything, time_bins)],
     )
+
+
+def _predict_all(classifier: Classifier, frames: Array) -> list[Prediction]:
+    """A cell's figures would mislead if frames were left out of them."""
+    predictions = list(filter(None, classifier.predict_prepared(frames)))
+    if len(predictions) < len(frames):
+        raise EngineError(f"{classifier.engine} overflowed on a frame")
+    return predictions
 
 
 def _decoded(stream: list[StreamFrame], bundle: Bundle, batch_size: int) -> Iterator[list[Array]]:

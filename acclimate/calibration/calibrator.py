@@ -13,9 +13,10 @@ from acclimate.bundle.calibration import Calibration
 from acclimate.bundle.folder import FIGURE_FILE, Bundle, write_manifest
 from acclimate.bundle.manifest import LOGITS
 from acclimate.calibration import confidence, figure
+from acclimate.calibration.agreement import Agreement
 from acclimate.calibration.confidence import Reliability
 from acclimate.calibration.gates import GateChoice, choose_gates
-from acclimate.calibration.precisions import Agreement, calibrate_int8, check_fp16
+from acclimate.calibration.precisions import calibrate_int8, check_fp16
 from acclimate.calibration.samples import read_samples, read_strays, run_all
 from acclimate.errors import CalibrationError, InputError, first_line
 from acclimate.export.exporter import odp_reference, write_networks

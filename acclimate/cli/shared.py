@@ -18,9 +18,7 @@ Engine = Annotated[
 Precision = Annotated[
     str | None, hardware("fp32, fp16 or int8. If unset, a calibrated int8, or else fp16 on a GPU.")
 ]
-Ray = Annotated[
-    str | None, hardware("Spread the work over the Ray cluster at this address, or local.")
-]
+Ray = Annotated[str | None, hardware("Spread the work over the Ray cluster at this address.")]
 RegionsFile = Annotated[
     Path | None,
     Option("--regions", help="A YAML or JSON file of regions, each classified by itself."),

@@ -65,6 +65,8 @@ class Comparison:
         weathered = WEATHERS[weather](clear, self._random)
         reference, frozen = self._frozen.predict_prepared(np.stack([clear, weathered]))
         (adapting,) = self.adapting.predict_prepared(weathered[None])
+        if not (reference and frozen and adapting):
+            return  # the model overflowed on this frame, and the classifier has logged it
         agreed = (
             frozen.class_index == reference.class_index,
             adapting.class_index == reference.class_index,
