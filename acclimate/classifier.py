@@ -1,5 +1,6 @@
 """`Classifier`: the whole loop behind one context manager."""
 
+import ctypes
 import logging
 import os
 import threading
@@ -35,8 +36,6 @@ from acclimate.serving.status import Status, Tally
 DEFAULT_CAMERA = "default"
 
 _log = logging.getLogger(__name__)
-# Kept from being freed, which would release the parent's lock on its states.
-_inherited: list[ExitStack] = []
 
 
 class Classifier:
@@ -230,7 +229,8 @@ def _usable_recipe(method: str, manifest: Manifest, options: MethodOptions) -> R
 
 def _release(resources: ExitStack, pid: int) -> None:
     if os.getpid() != pid:
-        _inherited.append(resources)
+        # Never freed, not even at exit: an engine would wait for threads that only the parent has.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources))
     elif threading.current_thread().name.startswith("acclimate"):
         # The garbage collector runs on any thread, and closing waits for ours.
         threading.Thread(target=resources.close).start()

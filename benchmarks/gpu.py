@@ -35,8 +35,9 @@ from acclimate.doctor import environment
 from acclimate.export.loading import load_model
 from acclimate.files import replace_file
 from acclimate.graph.structure import Graph, Port
-from acclimate.runtime.engines.choice import ENGINES, choose_engine, gpu_obstacle
-from acclimate.runtime.engines.swap import EnginePool, SwappingEngine
+from acclimate.runtime.engines.availability import gpu_obstacle
+from acclimate.runtime.engines.choice import ENGINES, choose_engine
+from acclimate.runtime.engines.swap import EnginePool
 from acclimate.runtime.gpu import find_gpu
 from benchmarks.mixed_precision import direction_cosines
 from benchmarks.serving import seconds
@@ -45,7 +46,7 @@ from tests import nets
 LIMIT_SECONDS, CONFORMANCE_SECONDS = 470, 200
 ON_GPU = find_gpu() is not None
 DEVICE = "cuda" if ON_GPU else "cpu"
-BATCH, BUFFER, REPEATS = (512, 64, 20) if ON_GPU else (8, 4, 2)
+BATCH, BUFFER, REPEATS, CAMERAS = (512, 64, 20, 16) if ON_GPU else (8, 4, 2, 4)
 
 
 def conformance() -> dict[str, Any]:
@@ -72,20 +73,29 @@ def conformance() -> dict[str, Any]:
 
 def serving(bundle: Bundle, engine: str, frames: np.ndarray) -> dict[str, Any]:
     choice = choose_engine(engine, batch_size=BATCH)
-    with closing(EnginePool(bundle, choice.open_classifier)) as pool:
-        pool.reserve(2)
-        served = SwappingEngine(pool)
+    with closing(EnginePool(bundle, choice)) as pool:
+        pool.reserve(1)
+        cameras = [pool.add("first")]
 
-        def median_seconds(batch: np.ndarray, repeats: int) -> float:
+        def median_seconds(parts: list[np.ndarray], repeats: int) -> float:
+            batch = list(zip(cameras, parts, strict=True))
             return statistics.median(
-                seconds(lambda: served.run(batch, [CLASS_INDEX])) for _ in range(repeats)
+                seconds(lambda: pool.run(batch, [CLASS_INDEX])) for _ in range(repeats)
             )
 
-        return {
+        record = {
             "engine": str(choice),
-            "frames_per_second": len(frames) / median_seconds(frames, REPEATS),
-            "batch_1_ms": 1000 * median_seconds(frames[:1], 20 * REPEATS),
-            "swap_ms": 1000 * seconds(lambda: served.swap(bundle.reference.perturbed_state)),
+            "frames_per_second": len(frames) / median_seconds([frames], REPEATS),
+            "batch_1_ms": 1000 * median_seconds([frames[:1]], 20 * REPEATS),
+            "swap_ms": 1000 * seconds(lambda: cameras[0].swap(bundle.reference.perturbed_state)),
+        }
+        cameras += [pool.add(str(n), bundle.source_state.perturbed(n)) for n in range(1, CAMERAS)]
+        one_each = np.split(np.resize(frames, (CAMERAS, *frames.shape[1:])), CAMERAS)
+        mixed = CAMERAS / median_seconds(one_each, 10 * REPEATS)
+        # An engine for each camera serves live frames one at a time.
+        return record | {
+            "many_cameras_frames_per_second": mixed,
+            "many_cameras_against_one_at_a_time": mixed * record["batch_1_ms"] / 1000,
         }
 
 
@@ -131,7 +141,7 @@ def pycuda_round_trip(frames: np.ndarray) -> dict[str, Any]:
         gpu_context(),
         closing(CudaBuffers(Graph(ports[0], ports[1:], [], {}), 48, copy)) as buffers,
     ):
-        return {"passed": bool(np.array_equal(buffers.run(frames, ["copy"])[0], frames))}
+        return {"passed": bool(np.array_equal(buffers.run([frames], ["copy"])[0], frames))}
 
 
 def main() -> None:

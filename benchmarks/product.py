@@ -1,6 +1,6 @@
 """Times every command and the Python API, on small and large inputs.
 
-python -m benchmarks.product WORK_FOLDER PHOTOS [start commands throughput scale cameras ray]
+python -m benchmarks.product WORK_FOLDER PHOTOS [start commands throughput scale ray]
 """
 
 import json
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from acclimate import Classifier, MethodOptions
+from acclimate import Classifier
 from acclimate.bundle.manifest import CLASS_INDEX
 from acclimate.models import open_model
 from acclimate.runtime.cores import usable_cores
@@ -149,22 +149,6 @@ def scale(work: Path, photos: list[str]) -> None:
         print(f"{source.name}: {outcome.seconds:.1f} s, {outcome.peak_mb:.0f} MB")
 
 
-def cameras(work: Path, photos: list[str]) -> None:
-    """Each camera makes two updates, and so needs an engine of its own."""
-    options = MethodOptions(guard=False, buffer_size=2, update_every=2)
-    for model, counts in ((RESNET, (1, 5)), (EFFICIENTNET, (2, 20))):
-        bundle = open_model(model)
-        with Classifier(bundle, method="bn-stats", options=options, lockstep=True) as classifier:
-            frames, began, memory = bundle.reference.frames[:1], time.perf_counter(), []
-            for count in range(1, counts[1] + 1):
-                for _ in range(5):
-                    classifier.camera(str(count)).predict_prepared(frames)
-                if count in counts:
-                    memory.append(psutil.Process().memory_info().rss / 1e6)
-                    print(f"{model}, {count} adapted cameras: {time.perf_counter() - began:.1f} s")
-            print(f"Each adds {np.diff(memory)[0] / np.diff(counts)[0]:.0f} MB")
-
-
 def ray(work: Path, photos: list[str]) -> None:
     with local_cluster(usable_cores()) as cluster:
         on_ray(work, photos, cluster.address)
@@ -195,7 +179,7 @@ def on_ray(work: Path, photos: list[str], address: str) -> None:
 def main(work: str, photos: str, *parts: str) -> None:
     Path(work).mkdir(exist_ok=True)
     files = np.random.default_rng(0).permutation(Source(photos).files).tolist()
-    for part in (start, commands, throughput, scale, cameras, ray):
+    for part in (start, commands, throughput, scale, ray):
         if part.__name__ in parts or not parts:
             part(Path(work), files)
 

@@ -11,15 +11,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 
 from acclimate import Bundle, Classifier
 from acclimate.bundle.manifest import CLASS_INDEX, FEATURES, FRAMES, LOGITS, PRUNED_FEATURES
 from acclimate.graph.structure import Graph, Port
 from acclimate.models import open_model
-from acclimate.runtime.engines.choice import choose_engine
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
-from acclimate.runtime.engines.swap import EnginePool, SwappingEngine
+from acclimate.runtime.engines.choice import choose_engine, open_on_cpu
+from acclimate.runtime.engines.swap import EnginePool
 from acclimate.runtime.sources.files import Source
 from acclimate.runtime.sources.pictures import read_still
 
@@ -43,6 +41,8 @@ def compare(
 
 def pipeline_against_bare_session(bundle: Bundle, files: list[str], frames: np.ndarray) -> None:
     model = bundle.graph("classifier").to_onnx().SerializeToString()
+    import onnxruntime  # benchmarks.gpu imports this module, and may have none
+
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     rivals = {"ONNX Runtime": lambda batch: session.run([LOGITS], {FRAMES: batch})}
     rivals |= openvino_runners(model)
@@ -81,7 +81,7 @@ def pruned_against_masked(bundle: Bundle, frames: np.ndarray) -> None:
     def one_pass(output: str) -> Callable[[], object]:
         port = Port(output, "float32", graph.constants["odp/directions"].shape[:1])
         part: Graph = replace(graph, outputs=[port]).trimmed()
-        engine = OnnxRuntimeEngine(part)
+        engine = open_on_cpu(part)
         return lambda: [engine.run(batch, [output]) for batch in np.split(frames[: 4 * BATCH], 4)]
 
     compare(
@@ -93,12 +93,12 @@ def pruned_against_masked(bundle: Bundle, frames: np.ndarray) -> None:
 
 
 def swap_stall(bundle: Bundle, frames: np.ndarray) -> None:
-    pool = EnginePool(bundle, choose_engine("onnxruntime").open_classifier)
-    pool.reserve(2)
-    engine = SwappingEngine(pool)
+    pool = EnginePool(bundle, choose_engine("onnxruntime"))
+    pool.reserve(1)
+    engine = pool.add("camera")
 
     def serve() -> float:
-        return 1000 * seconds(lambda: engine.run(frames[:1], [CLASS_INDEX]))
+        return 1000 * seconds(lambda: pool.run([(engine, frames[:1])], [CLASS_INDEX]))
 
     usual = statistics.median(serve() for _ in range(50))
     delays, durations = [], []

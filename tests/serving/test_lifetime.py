@@ -43,9 +43,9 @@ with acclimate.Classifier(sys.argv[1], state=sys.argv[2]) as classifier:
     camera = classifier.camera()
     classifier.wait_until_ready()
     if not os.fork():
-        for call in (lambda: classifier.predict(frame), lambda: camera.predict(frame), camera.reset):
+        for call in (classifier.predict, camera.predict, lambda _: camera.reset()):
             try:
-                call()
+                call(frame)
             except acclimate.AcclimateError as error:
                 print(error, flush=True)
         sys.exit()
@@ -71,7 +71,7 @@ def test_controls_never_open_a_camera_by_mistake(bundle, frames, tmp_path):
         classifier.pause_learning(False)
         assert classifier.predict_prepared(frames[:9])[-1].version == 1
         for call in (classifier.reset, classifier.pause_learning):
-            with pytest.raises(InputError, match="no camera 'typo'. The cameras are default"):
+            with pytest.raises(InputError, match=r"no camera 'typo'\. The cameras are default"):
                 call("typo")
         with pytest.raises(InputError, match="must be text"):
             classifier.camera(0)

@@ -14,8 +14,8 @@ from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS, 
 from acclimate.bundle.norm_state import NormState
 from acclimate.errors import EngineError
 from acclimate.runtime.engines import choice as choice_module
-from acclimate.runtime.engines.choice import ENGINES, choose_engine
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
+from acclimate.runtime.engines.availability import has_onnx_runtime
+from acclimate.runtime.engines.choice import ENGINES, choose_engine, open_on_cpu
 from acclimate.runtime.engines.self_check import TOLERANCES
 from acclimate.runtime.engines.swap import EnginePool
 from tests import nets
@@ -69,7 +69,7 @@ def test_a_swap_matches_pytorch_and_version_zero_comes_back(choice, exported, na
 def test_any_batch_size_gives_each_frame_its_own_scores(choice, exported, frames, name):
     module, bundle = exported(name)
     expected = nets.logits_with(module, bundle.source_state, frames)
-    with OnnxRuntimeEngine(bundle.graph("odp")) as reference:
+    with open_on_cpu(bundle.graph("odp")) as reference:
         (degrees,) = reference.run(frames, [ODP_DEGREES])
     tolerance = TOLERANCES[choice.precision]
     with choice.open_classifier(bundle) as engine, choice.open_odp(bundle) as odp:
@@ -161,5 +161,6 @@ def test_a_gpu_adapts_as_the_cpu_does(choice, exported, frames, name, method):
         assert predictions[-1].version == 3
         return [prediction.confidence for prediction in predictions]
 
+    cpu = "onnxruntime" if has_onnx_runtime() else choice.name
     on_gpu = confidences(engine=choice.name, precision=choice.precision, batch_size=8)
-    assert on_gpu == pytest.approx(confidences(engine="onnxruntime"), abs=0.03)
+    assert on_gpu == pytest.approx(confidences(engine=cpu, sidecar_device="cpu"), abs=0.03)
