@@ -55,7 +55,8 @@ def under_shift(bundle: Bundle, frames: Array, labels: Array) -> list[Reliabilit
     stream, results = shifted(frames, ["shot_noise"], 3), []
     for name, method in (("Noisy samples, frozen", "none"), ("Noisy samples, auto", "auto")):
         with Classifier(bundle, method=method, engine="onnxruntime", lockstep=True) as classifier:
-            answers = [(p.confidence, p.class_index) for p in classifier.predict_prepared(stream)]
+            predictions = classifier.predict_prepared(stream)
+        answers = [(p.confidence, p.class_index) if p else (0, -1) for p in predictions]
         confidence, classes = np.array(answers).T
         results.append(Reliability(name, confidence, classes == labels))
     return results

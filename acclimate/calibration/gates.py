@@ -27,11 +27,11 @@ class Score:
     name: str
     samples: Array
     strays: Array | None
-    low_is_wanted: bool = False
+    lower_is_better: bool = False
 
     @property
     def threshold(self) -> float:
-        share = _PASSING_SHARE if self.low_is_wanted else 1 - _PASSING_SHARE
+        share = _PASSING_SHARE if self.lower_is_better else 1 - _PASSING_SHARE
         return float(np.quantile(self.samples, share))
 
     @property
@@ -39,7 +39,7 @@ class Score:
         """0.5 if there are no strays."""
         if self.strays is None:
             return 0.5
-        values = np.concatenate([self.samples, self.strays]) * (-1 if self.low_is_wanted else 1)
+        values = np.concatenate([self.samples, self.strays]) * (-1 if self.lower_is_better else 1)
         return auroc(values, np.arange(len(values)) < len(self.samples)) or 0.0
 
     @property
@@ -107,7 +107,7 @@ def _odp_score(graph: Graph, ratio: float, frames: Array, strays: Array | None) 
     name = f"ODP, {ratio:.0%} pruned"
     _log.info("Scoring %s", name)
     on_strays = None if strays is None else run_all(graph, strays, ODP_DEGREES)
-    return Score(name, run_all(graph, frames, ODP_DEGREES), on_strays, low_is_wanted=True)
+    return Score(name, run_all(graph, frames, ODP_DEGREES), on_strays, lower_is_better=True)
 
 
 def _odp_at(bundle: Bundle, ratio: float) -> Graph | None:

@@ -40,7 +40,7 @@ def _describe(report: "CalibrationReport") -> list[str]:
     for score in report.gates.scores:
         quality = "" if score.strays is None else f"AUROC {score.auroc:.2f}"
         if score.name in report.gates.in_use:
-            use = f"admits {'up to' if score.low_is_wanted else 'from'} {score.threshold:.3g}"
+            use = f"admits {'up to' if score.lower_is_better else 'from'} {score.threshold:.3g}"
         elif score.strays is None or score.beats_chance:
             use = "not used"
         else:
@@ -62,6 +62,9 @@ def _describe(report: "CalibrationReport") -> list[str]:
             f"  FP32's class for {agreement.same_class:.1f}% of held-out samples; expected loss "
             f"{agreement.loss:.1f} points, {agreement.shifted_loss:.1f} under shift"
         )
+        if not agreement.fault and agreement.name != "FP16":
+            fallback = "" if agreement.suits_low_contrast else ", where floating point may serve"
+            lines.append(f"  {agreement.low_contrast_loss:.1f} in darkness or glare{fallback}")
         if agreement.float_layers:
             lines.append(f"  {agreement.float_layers} sensitive layers stay in float")
         if agreement.speed and not agreement.fault:
