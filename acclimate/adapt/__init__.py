@@ -1,5 +1,1 @@
-"""Frames to norm states.
-
-`losses`, `steps`, `objective`, `statistics`, `memory`, `learner`, `hardware` and `worker` run in
-the sidecar. The rest runs in the serving process, without torch.
-"""
+"""Turns the frames that a camera serves into norm states. Start reading at `loop.py`."""

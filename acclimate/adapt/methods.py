@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from acclimate.errors import InputError
 
@@ -15,12 +15,12 @@ if TYPE_CHECKING:  # --help lists the methods, and shouldn't wait for ONNX
 MAX_BUFFER_SIZE = 1024
 # In the background, a whole round may wait in memory for the gate.
 MAX_ROUND_FRAMES = 4096
-# The distinct scenes that the guard judges a state on, and those that `auto` keeps.
-PROBE_SCENES, REMEMBERED_SCENES = 16, 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    method: str = ""  # its name in METHODS
+
     # The gate. None switches a test off.
     min_confidence: float | None = None
     min_familiarity: float | None = None  # a calibrated bundle's, in the place of the last
@@ -56,12 +56,10 @@ class Recipe:
     statistics_momentum: float = 1.0
     reset_below_entropy: float | None = None
     # Its steps are sized to each layer, shorten over time, and begin with a pull toward the source.
-    settles: bool = False
+    decays: bool = False
 
     guarded: bool = True
-    # The sidecar's share of the time. With one, `auto.py` decides when to update and on which
-    # frames, in the place of the gate and the buffer, and a step takes `buffer_size` of them.
-    budget: float | None = None
+    budget: float = 0.15  # the sidecar's share of the time, under `auto`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,39 +88,37 @@ def _auto(model: Manifest) -> Recipe:
         else replace(_sparse_cl(model), step="plain", learning_rate=5e-3, reset_below_entropy=None)
     )
     return replace(
-        loss, budget=0.15, buffer_size=16, update_every=16, optimizer="adam", settles=True
-    )
-
-
-def _familiar_frames(model: Manifest) -> dict[str, Any]:
-    if model.calibration:
-        return {"min_familiarity": model.calibration.gates.min_score}
-    return {"min_confidence": 0.33}
-
-
-def _motta(model: Manifest) -> Recipe:
-    return Recipe(
-        **_familiar_frames(model),
-        max_odp_degrees=model.calibration.gates.max_odp_degrees if model.calibration else 17,
-        buffer="balanced",
-        step="flatem",
-        radius=0.01,
-        source_pull=0.1,
+        loss,
+        min_familiarity=model.calibration.gates.min_score if model.calibration else None,
+        buffer_size=16,
+        update_every=16,
         optimizer="adam",
-        learning_rate=2.5e-4,
-        statistics_momentum=0.2,
+        decays=True,
     )
 
 
 def _sotta(model: Manifest) -> Recipe:
     return Recipe(
-        **_familiar_frames(model),
+        min_confidence=None if model.calibration else 0.33,
+        min_familiarity=model.calibration.gates.min_score if model.calibration else None,
         buffer="balanced",
         step="sharpness-aware",
         optimizer="adam",
         learning_rate=1e-3,
         train_last_stage=True,
         statistics_momentum=0.2,
+    )
+
+
+def _motta(model: Manifest) -> Recipe:
+    return replace(
+        _sotta(model),
+        max_odp_degrees=model.calibration.gates.max_odp_degrees if model.calibration else 17,
+        step="flatem",
+        radius=0.01,
+        source_pull=0.1,
+        learning_rate=2.5e-4,
+        train_last_stage=False,
     )
 
 
@@ -142,25 +138,22 @@ def _bn_stats(model: Manifest) -> Recipe:
     return replace(_tent(model), step="statistics-only")
 
 
-def _reliable_frames(model: Manifest) -> dict[str, Any]:
+def _with_entropy_margin(recipe: Recipe, model: Manifest) -> Recipe:
     margin = 0.4 * math.log(len(model.class_names))
     # Without BatchNorm a frame past the margin adds nothing, and the engine has its entropy.
-    return {"entropy_margin": margin, "max_entropy": None if model.has_norm("batch") else margin}
+    max_entropy = None if model.has_norm("batch") else margin
+    return replace(recipe, entropy_margin=margin, max_entropy=max_entropy)
 
 
 def _eta(model: Manifest) -> Recipe:
-    return replace(
-        _tent(model), loss="weighted-entropy", max_similarity=0.05, **_reliable_frames(model)
-    )
+    recipe = replace(_tent(model), loss="weighted-entropy", max_similarity=0.05)
+    return _with_entropy_margin(recipe, model)
 
 
 def _sar(model: Manifest) -> Recipe:
-    return Recipe(
-        **_reliable_frames(model),
-        step="sharpness-aware",
-        learning_rate=1e-3 if model.has_norm("layer") else 2.5e-4,
-        reset_below_entropy=0.2,
-    )
+    rate = 1e-3 if model.has_norm("layer") else 2.5e-4
+    recipe = Recipe(step="sharpness-aware", learning_rate=rate, reset_below_entropy=0.2)
+    return _with_entropy_margin(recipe, model)
 
 
 def _sparse_cl(model: Manifest) -> Recipe:
@@ -195,25 +188,18 @@ METHODS: dict[str, Callable[[Manifest], Recipe] | None] = {
 _PUBLISHED = tuple(name for name in METHODS if name not in ("auto", "none"))
 _LEARNING = tuple(name for name in METHODS if name not in ("none", "bn-stats"))
 
-# For each option: the methods that have it, and the recipe's changes for a value.
-_OPTIONS: dict[str, tuple[tuple[str, ...], Callable[[Any], dict[str, Any]]]] = {
-    "guard": (("auto", *_PUBLISHED), lambda _: {"guarded": False}),
-    "budget": (("auto",), lambda share: {"budget": share}),
-    "odp": (("motta",), lambda _: {"max_odp_degrees": None}),
-    "confidence_gate": (
-        ("motta", "sotta"),
-        lambda _: {"min_confidence": None, "min_familiarity": None},
-    ),
-    "first_order": (("motta",), lambda _: {"zeroth_order_share": 1.0}),
-    "regularizer": (("motta",), lambda _: {"source_pull": 0.0}),
-    "knl": (("sparse-cl",), lambda _: {"negative_classes": 0, "top_weight": 1.0}),
-    "learning_rate": (_LEARNING, lambda rate: {"learning_rate": rate}),
-    "alpha": (("sparse-cl",), lambda alpha: {"top_weight": alpha}),
-    "buffer_size": (
-        _PUBLISHED,
-        lambda size: {"buffer_size": size, "update_every": size},
-    ),
-    "update_every": (_PUBLISHED, lambda count: {"update_every": count}),
+_METHODS_WITH_OPTION = {
+    "guard": ("auto", *_PUBLISHED),
+    "budget": ("auto",),
+    "odp": ("motta",),
+    "confidence_gate": ("auto", "motta", "sotta"),
+    "first_order": ("motta",),
+    "regularizer": ("motta",),
+    "knl": ("sparse-cl",),
+    "learning_rate": _LEARNING,
+    "alpha": ("sparse-cl",),
+    "buffer_size": _PUBLISHED,
+    "update_every": _PUBLISHED,
 }
 _LIMITS = {
     "learning_rate": math.inf,
@@ -228,9 +214,11 @@ def check_method(method: str, options: MethodOptions) -> None:
     """Needs no model, so that a mistake is reported before a download or an export."""
     if method not in METHODS:
         raise InputError(f"unknown method '{method}'; choose from {', '.join(METHODS)}")
-    for name, value in _changed(options).items():
-        words = name.replace("_", " ")
-        if method not in _OPTIONS[name][0]:
+    for field in fields(options):
+        name, words = field.name, field.name.replace("_", " ")
+        if (value := getattr(options, name)) == field.default:
+            continue
+        if method not in _METHODS_WITH_OPTION[name]:
             raise InputError(f"the method {method} has no {words} option")
         if name in _LIMITS and not (0 < value <= _LIMITS[name] and math.isfinite(value)):
             limit = "" if _LIMITS[name] == math.inf else f" of at most {_LIMITS[name]}"
@@ -244,17 +232,27 @@ def recipe_for(method: str, model: Manifest, options: MethodOptions) -> Recipe |
         return None
     if options.buffer_size == 1 and model.has_norm("batch"):
         raise InputError("BatchNorm's statistics need a buffer of 2 frames or more")
-    recipe = build(model)
+    return _with_options(replace(build(model), method=method), options)
+
+
+def _with_options(recipe: Recipe, options: MethodOptions) -> Recipe:
+    if not options.confidence_gate:
+        recipe = replace(recipe, min_confidence=None, min_familiarity=None)
+    if not options.knl:
+        recipe = replace(recipe, negative_classes=0, top_weight=1.0)
+    rate = recipe.learning_rate
     if options.buffer_size and recipe.optimizer == "sgd":
         # SGD's rates are for 64 frames. A smaller buffer takes more steps, so each is shorter.
-        recipe = replace(
-            recipe, learning_rate=recipe.learning_rate * min(1, options.buffer_size / 64)
-        )
-    for name, value in _changed(options).items():
-        recipe = replace(recipe, **_OPTIONS[name][1](value))
-    return recipe
-
-
-def _changed(options: MethodOptions) -> dict[str, Any]:
-    values = ((field, getattr(options, field.name)) for field in fields(options))
-    return {field.name: value for field, value in values if value != field.default}
+        rate *= min(1, options.buffer_size / 64)
+    return replace(
+        recipe,
+        guarded=options.guard,
+        budget=options.budget or recipe.budget,
+        max_odp_degrees=recipe.max_odp_degrees if options.odp else None,
+        zeroth_order_share=recipe.zeroth_order_share if options.first_order else 1.0,
+        source_pull=recipe.source_pull if options.regularizer else 0.0,
+        learning_rate=options.learning_rate or rate,
+        top_weight=options.alpha or recipe.top_weight,
+        buffer_size=options.buffer_size or recipe.buffer_size,
+        update_every=options.update_every or options.buffer_size or recipe.update_every,
+    )

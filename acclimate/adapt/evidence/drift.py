@@ -1,24 +1,32 @@
 """Notices when a stream's measurements leave the level at which they began."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from acclimate.adapt.evidence.batch import WHOLE_FRAME
 from acclimate.graph.structure import Array
 
 _REFERENCE_ROWS = 128
 
 
-class Drift:
+class DriftDetector:
     def __init__(self, least_spread: Array | float, threshold: float) -> None:
-        """`least_spread` is how much one scene differs from the next, if too few have shown it.
+        """`least_spread` is a floor on the standard deviation between scenes.
 
         `threshold` is in standard errors.
         """
         self._least_spread, self._threshold = least_spread, threshold
+        self.reset()
+
+    def reset(self) -> None:
         self._reference: list[Array] = []
         self._previous: list[Array] = []
+        self._first_rows: dict[int, Array] = {}  # by region
 
-    def has_moved(self, rows: list[Array]) -> bool:
+    def has_moved(self, rows: Sequence[Array], regions: Sequence[int]) -> bool:
         """`rows` has the measurements of each scene that was seen since the last call."""
+        rows = [self._aligned(row, region) for row, region in zip(rows, regions, strict=True)]
         # The newest rows alone show a large change soonest. With the last call's, a small one.
         moved = self._differ(self._reference + self._previous, rows) or self._differ(
             self._reference, self._previous + rows
@@ -27,6 +35,13 @@ class Drift:
             self._reference += self._previous
         self._previous = rows
         return moved
+
+    def _aligned(self, row: Array, region: int) -> Array:
+        """Starts all regions at one level, or going from sunny ones to shaded would be drift."""
+        origin = self._first_rows.setdefault(WHOLE_FRAME, row)
+        if region <= WHOLE_FRAME:
+            return row
+        return np.asarray(origin + row - self._first_rows.setdefault(region, row))
 
     def _differ(self, earlier: list[Array], later: list[Array]) -> bool:
         if not earlier:

@@ -1,49 +1,35 @@
 """Judges a norm state without labels, by comparing its answers with the source model's."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from acclimate.adapt.messages import Scores
-from acclimate.adapt.methods import PROBE_SCENES
+from acclimate.adapt.evidence.scenes import PROBE_SCENES, VARIED_SCENES, Scene
+from acclimate.adapt.evidence.scores import Scores, SourceScores, class_concentration, nuclear_norm
+from acclimate.adapt.evidence.shift import shift_level
 from acclimate.graph.structure import Array
 
 Verdict = Literal["publish", "hold", "roll back", "reset"]
 
-VARIED_SCENES = 8
 _LEAST_GAIN, _LEAST_CONFIDENCE = 0.05, 0.35  # for each of a few scenes
-_SAMPLING_LOSS = 0.1  # in decisiveness, on a full set of probes
-_COLLAPSE = 0.3  # more lumping than the source model's
+_SAMPLING_LOSS = 0.1  # in nuclear norm, on a full set of probes
+_COLLAPSE = 0.3  # more class concentration than the source model's
 
 
-class Ruling(NamedTuple):
+class Action(NamedTuple):
     verdict: Verdict
     reason: str
 
-
-def lumping(class_index: Array, class_count: int) -> float:
-    """How much more often than by chance two scenes get one class: from 0, to 1 for always."""
-    if (count := len(class_index)) < 2:
-        return 0.0
-    sizes = np.unique(class_index, return_counts=True)[1]
-    same = (sizes * (sizes - 1)).sum() / (count * (count - 1))
-    return max(0.0, float(same * class_count - 1) / (class_count - 1))
-
-
-def decisiveness(scores: Scores, class_count: int) -> float:
-    """Up to 1, for sure answers that tell the scenes apart.
-
-    It is the nuclear norm of the matrix of top probabilities, over the most that it can be.
-    """
-    count, by_class = len(scores.confidence), np.bincount(scores.class_index, scores.confidence**2)
-    return float(np.sqrt(by_class).sum() / math.sqrt(count * min(count, class_count)))
+    @property
+    def restores_source(self) -> bool:
+        return self.verdict in ("roll back", "reset")
 
 
 @dataclass(frozen=True)
 class Guard:
-    """The evidence of one round: answers for the newest distinct scenes."""
+    """The source model's and the served state's answers on the probe scenes."""
 
     class_count: int
     shift: float
@@ -51,11 +37,22 @@ class Guard:
     served: Scores
     is_current: Array  # which of `served` came from the adapted state that is serving now
 
+    @classmethod
+    def on(
+        cls, probes: Sequence[Scene], source: SourceScores, version: int, class_count: int
+    ) -> "Guard":
+        """`version` is the served state's, or 0 to leave that state out of the comparison."""
+        shift = shift_level(source, [scene.conditions for scene in probes], class_count)
+        classes, confidence = zip(*((s.class_index, s.confidence) for s in probes), strict=True)
+        served = Scores(np.array(classes), np.array(confidence))
+        is_current = np.array([scene.version == version != 0 for scene in probes])
+        return cls(class_count, shift, source.scores, served, is_current)
+
     @property
     def is_varied(self) -> bool:
         return len(self.is_current) >= VARIED_SCENES
 
-    def judge_served(self) -> Ruling | None:
+    def judge_served(self) -> Action | None:
         """None if it may stay. These frames came after it, so it can't have learned them."""
         if not self._knows_served:
             return None
@@ -64,23 +61,23 @@ class Guard:
             return collapse
         falls_short, comparison = self._compare(served, source, gain=0)
         reason = f"the served state scores {comparison} for the source model"
-        return Ruling("roll back", reason) if falls_short else None
+        return Action("roll back", reason) if falls_short else None
 
-    def judge_candidate(self, candidate: Scores) -> Ruling:
+    def judge_candidate(self, candidate: Scores) -> Action:
         if collapse := self._collapse("the candidate", candidate, self.source):
             return collapse
         falls_short, comparison = self._compare(candidate, self.source)
         reason = f"the candidate scores {comparison} for the source model"
         if falls_short:
-            return Ruling("hold", reason)
+            return Action("hold", reason)
         if not self.is_varied and (least := candidate.confidence.min()) < _LEAST_CONFIDENCE:
-            return Ruling("hold", f"the candidate's confidence is only {least:.2f} on a lone scene")
+            return Action("hold", f"the candidate's confidence is only {least:.2f} on a lone scene")
         if self._knows_served:
             ours, served = candidate.take(self.is_current), self.served.take(self.is_current)
             falls_short, comparison = self._compare(ours, served)
             if falls_short:
-                return Ruling("hold", f"the candidate scores {comparison} for the served state")
-        return Ruling("publish", reason)
+                return Action("hold", f"the candidate scores {comparison} for the served state")
+        return Action("publish", reason)
 
     @property
     def _knows_served(self) -> bool:
@@ -94,7 +91,7 @@ class Guard:
             score, rivals = float(ours.confidence.mean()), float(rival.confidence.mean())
             gain, where = 0, f"{count} scenes"
         elif self.is_varied:
-            score, rivals = (decisiveness(scores, self.class_count) for scores in (ours, rival))
+            score, rivals = (nuclear_norm(scores, self.class_count) for scores in (ours, rival))
             gain = -_SAMPLING_LOSS * (count - VARIED_SCENES) / (PROBE_SCENES - VARIED_SCENES)
             where = f"{count} scenes"
         else:
@@ -103,12 +100,12 @@ class Guard:
             where = "one scene" if count == 1 else f"the worst of {count} scenes"
         return score - rivals < gain, f"{score:.2f} on {where}, against {rivals:.2f}"
 
-    def _collapse(self, subject: str, ours: Scores, source: Scores) -> Ruling | None:
+    def _collapse(self, subject: str, ours: Scores, source: Scores) -> Action | None:
         count = len(ours.class_index)
-        lumped, usual = (lumping(scores.class_index, self.class_count) for scores in (ours, source))
-        if count < VARIED_SCENES or lumped - usual < _COLLAPSE:
+        now, usual = (class_concentration(s.class_index, self.class_count) for s in (ours, source))
+        if count < VARIED_SCENES or now - usual < _COLLAPSE:
             return None
         largest = np.bincount(ours.class_index).max()
-        return Ruling(
+        return Action(
             "reset", f"{subject} has collapsed: one class for {largest} of {count} scenes"
         )

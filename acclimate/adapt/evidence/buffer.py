@@ -19,10 +19,6 @@ class Buffer(ABC):
         return len(self.classes)
 
     @property
-    def frames(self) -> Array:
-        return self._storage[: len(self)]
-
-    @property
     def ungated_room(self) -> int:
         """How many frames it takes without asking the gate."""
         return 0

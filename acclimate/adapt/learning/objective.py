@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate.adapt.losses import batch_loss, entropy
-from acclimate.adapt.memory import plan_recomputation
+from acclimate.adapt.learning.losses import batch_loss, entropy
+from acclimate.adapt.learning.memory import plan_recomputation
+from acclimate.adapt.learning.statistics import BatchStatistics
+from acclimate.adapt.learning.steps import STEP_RULES, Evaluation
 from acclimate.adapt.methods import Recipe
-from acclimate.adapt.statistics import BatchStatistics
-from acclimate.adapt.steps import STEP_RULES, Evaluation
 from acclimate.bundle.manifest import LOGITS, NormLayer
 from acclimate.graph.program import Observer, Program
 from acclimate.graph.structure import Array, Graph
@@ -22,7 +22,7 @@ from acclimate.graph.structure import Array, Graph
 _LOSS_SCALE = 256.0
 
 
-class Flat:
+class FlatTensors:
     """Named tensors laid end to end in one vector."""
 
     def __init__(self, names: Sequence[str], program: Program) -> None:
@@ -62,7 +62,9 @@ class Objective:
         self._program = Program(graph, [LOGITS], device)
         self.device = self._program.device
         trained = [layer for layer in norms if recipe.train_last_stage or not layer.in_last_stage]
-        self.parameters = Flat([n for layer in trained for n in layer.parameters], self._program)
+        self.parameters = FlatTensors(
+            [n for layer in trained for n in layer.parameters], self._program
+        )
         # For each parameter, the mean size of its BatchNorm's scales, up to 1.
         self.parameter_sizes = torch.ones_like(self.parameters.source)
         sizes = self.parameters.views(self.parameter_sizes)
@@ -70,7 +72,9 @@ class Objective:
             size = self._program.constants[layer.parameters[0]].abs().mean().clamp(max=1)
             for name in layer.parameters:
                 sizes[name].mul_(size)
-        self.statistics = Flat([n for layer in norms for n in layer.statistics], self._program)
+        self.statistics = FlatTensors(
+            [n for layer in norms for n in layer.statistics], self._program
+        )
         self._batch_statistics = BatchStatistics(graph, norms, self._program.constants)
         self.no_prediction = self.parameters.source.new_zeros(graph.outputs[0].shape)
         # For passes in each type that is used. None is FP32.
@@ -91,14 +95,13 @@ class Objective:
         present: Tensor,
         theta: Tensor,
         statistics: Tensor,
-        usual: Tensor,
+        mean_prediction: Tensor,
         blend: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """The step rule's `Evaluation`, then the new statistics.
 
-        `present` masks out padding, and `usual` is the running mean prediction. Without a `blend`,
-        BatchNorm uses the batch's statistics. It changes no argument and never waits for the
-        device, so it can be one CUDA graph.
+        `present` masks out padding. Without a `blend`, BatchNorm uses the batch's statistics. It
+        changes no argument and never waits for the device, so it can be one CUDA graph.
         """
         learns = self.recipe.step != "statistics-only"
         statistics = statistics.clone()
@@ -123,7 +126,7 @@ class Objective:
             if self.recipe.entropy_margin is not None:
                 selected = selected & (entropies < self.recipe.entropy_margin)
             if self.recipe.max_similarity is not None:
-                similarity = torch.cosine_similarity(probabilities, usual[None])
+                similarity = torch.cosine_similarity(probabilities, mean_prediction[None])
                 selected = selected & (similarity < self.recipe.max_similarity)
             # Weights, not indexing, which would have to learn how many frames are selected.
             weights = selected.to(logits.dtype) / selected.sum().clamp(min=1)
@@ -137,19 +140,24 @@ class Objective:
         return *rule(evaluate, theta, self.parameters.source, self.recipe), statistics
 
     @torch.no_grad()
-    def trial(
-        self, frames: Tensor, theta: Tensor, statistics: Tensor, blend: Tensor | None
+    def candidate_logits(
+        self,
+        frames: Tensor,
+        theta: Tensor,
+        statistics: Tensor,
+        blend: Tensor | None,
+        rows: Array | None,
     ) -> tuple[Tensor, Tensor]:
         """The logits that an engine would give, and the statistics, which a `blend` moves first."""
         statistics = statistics.clone()
         running = self.statistics.views(statistics)
-        observe = None if blend is None else self._batch_statistics.blending(running, blend)
+        observe = None if blend is None else self._batch_statistics.blending(running, blend, rows)
         return self._logits(
             frames, self.parameters.views(theta) | running, None, observe
         ), statistics
 
     @torch.no_grad()
-    def survey(self, frames: Tensor) -> tuple[Tensor, float | None]:
+    def source_logits(self, frames: Tensor) -> tuple[Tensor, float | None]:
         """The source model's logits, and how far the frames' statistics lie from its own."""
         distances: list[Tensor] = []
         logits = self._logits(frames, {}, None, self._batch_statistics.comparing(distances))

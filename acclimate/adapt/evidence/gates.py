@@ -1,32 +1,12 @@
-"""Decides which frames are worth learning from."""
-
-from dataclasses import dataclass
+"""The published methods' gate: which frames are worth learning from."""
 
 import numpy as np
 
+from acclimate.adapt.evidence.batch import ServedBatch
 from acclimate.adapt.methods import Recipe
 from acclimate.bundle.manifest import ODP_DEGREES
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.base import Engine
-
-
-@dataclass(frozen=True)
-class ServedBatch:
-    """Frames, and what the engine said of each."""
-
-    frame_numbers: Array  # counted from the classifier's first frame
-    frames: Array
-    class_index: Array
-    confidence: Array
-    entropy: Array
-    familiarity: Array  # the score that a calibration chose for telling strays
-
-    def __len__(self) -> int:
-        return len(self.frames)
-
-    def take(self, indices: Array) -> "ServedBatch":
-        """A copy of some frames, safe to keep after the caller has reused its memory."""
-        return ServedBatch(**{name: column[indices] for name, column in vars(self).items()})
 
 
 def passes_gate(

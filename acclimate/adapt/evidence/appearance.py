@@ -44,15 +44,15 @@ def appearance(frame_rgb: Array) -> Appearance | None:
     return Appearance(edges / np.linalg.norm(edges), layout / np.linalg.norm(layout), conditions)
 
 
-def find_twin(look: Appearance, others: Sequence[Appearance]) -> int | None:
+def find_duplicate(look: Appearance, others: Sequence[Appearance]) -> int | None:
     """The index of the one that shows the same scene, or of the likeliest if several do."""
     if not others:
         return None
-    likeness = np.maximum(
+    similarity = np.maximum(
         np.array([other.edges for other in others]) @ look.edges / _SAME_EDGES,
         np.array([other.layout for other in others]) @ look.layout / _SAME_LAYOUT,
     )
-    return int(likeness.argmax()) if likeness.max() > 1 else None
+    return int(similarity.argmax()) if similarity.max() > 1 else None
 
 
 def _detail(picture: Array) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from acclimate.bundle.manifest import NormLayer
 from acclimate.graph.program import Observer
-from acclimate.graph.structure import Graph
+from acclimate.graph.structure import Array, Graph
 
 # Deeper layers answer to what is in the picture more than to its conditions.
 _DEEPEST_COMPARED = 0.6
@@ -29,11 +29,13 @@ class BatchStatistics:
         for node in nodes:
             self._readers[node.inputs[0]].append(self._layers.index(by_mean[node.inputs[3]]))
 
-    def blending(self, running: Mapping[str, Tensor], blend: Tensor) -> Observer:
+    def blending(
+        self, running: Mapping[str, Tensor], blend: Tensor, rows: Array | None = None
+    ) -> Observer:
         """Moves each layer's `running` statistics, in place, just before the layer uses them.
 
         So a layer corrects only what the layers before it have left. `blend` is a `Blend`'s
-        momentum, then its trust.
+        momentum, then its stream weights. With `rows`, only those frames are measured.
         """
 
         def move(index: int, moments: Sequence[Tensor]) -> None:
@@ -42,7 +44,17 @@ class BatchStatistics:
                     self._source[name].lerp(moment, blend[1 + index]), blend[0]
                 )
 
-        return self._observer(move, len(self._layers))
+        observe = self._observer(move, len(self._layers))
+        if rows is None:
+            return observe
+
+        def observe_rows(name: str, value: Tensor) -> None:
+            if name in self._readers:
+                # A network may have folded patches or windows into the batch axis.
+                by_frame = value.unflatten(0, (len(rows), -1))
+                observe(name, by_frame[rows.tolist()].flatten(0, 1))
+
+        return observe_rows
 
     def comparing(self, distances: list[Tensor]) -> Observer:
         """Appends how far each early layer's typical channel lies from the source's statistics."""

@@ -2,14 +2,15 @@
 
 import ctypes
 import math
+import os
 import platform
 
 import psutil
 import torch
 
-from acclimate.adapt.learner import Learner
-from acclimate.adapt.messages import Setup
-from acclimate.adapt.objective import Objective
+from acclimate.adapt.learning.learner import Learner
+from acclimate.adapt.learning.objective import Objective
+from acclimate.adapt.sidecar.messages import Setup
 from acclimate.errors import SidecarError
 from acclimate.graph.structure import Graph
 
@@ -17,39 +18,57 @@ from acclimate.graph.structure import Graph
 _MEMORY_SHARE = 0.35
 # On a CPU, running parts of FlatEM's FP32 passes twice costs little time and saves much memory.
 _FLATEM_GOAL_BYTES = 2.4e9
+# On CUDA the cap is enforced, so the plan leaves room for the allocator's gaps.
+_CUDA_GOAL_SHARE = 0.75
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def learner_for_this_machine(setup: Setup) -> Learner:
-    graph, settings = setup.graph, setup.settings
+    graph, recipe, settings = setup.graph, setup.policy.recipe, setup.settings
     torch.set_num_threads(settings.threads)
+    if settings.device == "cuda" and settings.lockstep:
+        _use_deterministic_cuda()
     if settings.device == "cpu":
         memory = psutil.virtual_memory().total
         reduced = torch.bfloat16 if _bfloat16_pays(graph) else None
     elif torch.cuda.is_available():
         memory, reduced = torch.cuda.get_device_properties(0).total_memory, torch.float16
-        # Lock-step must be reproducible, and its exact passes exact.
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+        torch.backends.cudnn.allow_tf32 = False  # FlatEM's FP32 passes must be exact
     else:
         raise SidecarError(
             "its PyTorch can't use the GPU. Install one that can, or pass --sidecar-device cpu"
         )
     cap = settings.memory_gb * 1e9 if settings.memory_gb else _MEMORY_SHARE * memory
-    is_frugal = (settings.device, setup.recipe.step, settings.memory_gb) == ("cpu", "flatem", None)
+    is_frugal = (settings.device, recipe.step, settings.memory_gb) == ("cpu", "flatem", None)
+    goal = _FLATEM_GOAL_BYTES if is_frugal else math.inf
+    if settings.device == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(cap / memory, 1.0))
+        goal = _CUDA_GOAL_SHARE * cap
     objective = Objective(
         graph,
         setup.norms,
-        setup.recipe,
+        recipe,
         settings.device,
-        reduced=reduced if settings.mixed_precision else None,
+        reduced=reduced if settings.precision == "mixed" else None,
         memory_cap=cap,
-        memory_goal=_FLATEM_GOAL_BYTES if is_frugal else math.inf,
+        memory_goal=goal,
     )
     has_room = is_frugal and cap > 2 * _FLATEM_GOAL_BYTES
     has_room |= not any(objective.recompute_until.values())
     if settings.device == "cpu" and has_room and not settings.memory_gb:
         _keep_freed_memory()
     return Learner(objective)
+
+
+def _use_deterministic_cuda() -> None:
+    """Call it before CUDA starts, as cuBLAS's workspace is sized only once."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # A few operators, such as reflection padding, have no deterministic gradient. They only warn.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # With `warn_only` the fused attention kernels stay nondeterministic, so use the plain one.
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _bfloat16_pays(graph: Graph) -> bool:

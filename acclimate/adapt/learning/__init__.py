@@ -1,0 +1,1 @@
+"""What runs inside the sidecar process, and the only torch in `adapt`."""
