@@ -1,8 +1,7 @@
 """Gathers a camera's frames through a round, and sums them up for the policy."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,64 +10,26 @@ from acclimate.adapt.evidence.batch import ServedBatch
 from acclimate.adapt.evidence.buffer import BUFFERS
 from acclimate.adapt.evidence.drift import DriftDetector
 from acclimate.adapt.evidence.gates import passes_gate
-from acclimate.adapt.evidence.scenes import (
-    PROBE_SCENES,
-    RECENT_FRAMES,
-    REMEMBERED_SCENES,
-    VARIED_SCENES,
-    Scene,
-    SceneMemory,
-)
+from acclimate.adapt.evidence.scenes import PROBE_SCENES, REMEMBERED_SCENES, SceneMemory
+from acclimate.adapt.evidence.summary import Evidence
 from acclimate.adapt.methods import Recipe
 from acclimate.bundle.manifest import Manifest
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.base import Engine
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """All that the policy knows of a camera at the end of a round. It holds no pixels."""
+class Collector:
+    """What every method keeps: the distinct scenes."""
 
-    scenes: tuple[Scene, ...]  # the last was seen last
-    variety: float
-    looked_at: int  # frames, so far
-    discovered: int  # scenes, so far
-    round_length: int
-    conditions_changed: bool = False
-    confidence_changed: bool = False  # since the last check
-    buffered: int = 0  # frames ready for a published method's update
-
-    version: int = 0  # of the state that serves
-    blended_frames: int = 0  # in its statistics
-    budget_level: float = 1.0
-    sidecar_is_busy: bool = False  # starting, or working for another camera
-
-    @property
-    def this_round(self) -> tuple[Scene, ...]:
-        return self._within(self.round_length)
-
-    @property
-    def probes(self) -> tuple[Scene, ...]:
-        """The newest scenes, on which states are compared. Of a few, only those still in view."""
-        recent = self._within(RECENT_FRAMES)[-PROBE_SCENES:]
-        if self.variety >= VARIED_SCENES:
-            return recent
-        return self._within(VARIED_SCENES - 1) or recent[-1:]
-
-    def _within(self, frames: int) -> tuple[Scene, ...]:
-        return tuple(scene for scene in self.scenes if scene.seen_at > self.looked_at - frames)
-
-
-class Collector(ABC):
     memory: SceneMemory
 
-    @abstractmethod
     def add(self, batch: ServedBatch, version: int) -> Array:
         """Which rows were admitted for learning."""
+        return self.memory.add(batch, version)
 
-    @abstractmethod
-    def training_frames(self, numbers: Sequence[int]) -> Array:
+    def training_frames(self, numbers: Sequence[int]) -> list[Array]:
         """The pixels for one of a `Check`'s batches."""
+        return self.memory.frames(numbers)
 
     def end_round(self, length: int) -> Evidence:
         memory = self.memory
@@ -80,7 +41,7 @@ class Collector(ABC):
             round_length=length,
         )
 
-    def after_check(self, probes: Sequence[int], *, is_shifted: bool) -> None:  # noqa: B027
+    def after_check(self, probes: Sequence[int], *, is_shifted: bool) -> None:
         """The sidecar has answered."""
 
 
@@ -91,12 +52,6 @@ class SceneCollector(Collector):
         self.memory = SceneMemory(REMEMBERED_SCENES, recipe.min_familiarity)
         self._conditions = DriftDetector(CONDITIONS_SPREAD, threshold=4.5)
         self._confidence = DriftDetector(least_spread=0.25, threshold=3.5)
-
-    def add(self, batch: ServedBatch, version: int) -> Array:
-        return self.memory.add(batch, version)
-
-    def training_frames(self, numbers: Sequence[int]) -> Array:
-        return self.memory.frames(numbers)
 
     def end_round(self, length: int) -> Evidence:
         evidence = super().end_round(length)
@@ -136,9 +91,9 @@ class BufferCollector(Collector):
             self._buffer.add(batch.frames[index], int(batch.class_index[index]))
         return admitted
 
-    def training_frames(self, numbers: Sequence[int]) -> Array:
-        # A view is safe, as no frame is added until the update is done.
-        return self._storage[: len(numbers)]
+    def training_frames(self, numbers: Sequence[int]) -> list[Array]:
+        # Views are safe, as no frame is added until the update is done.
+        return [self._storage[slot] for slot in numbers]
 
     def end_round(self, length: int) -> Evidence:
         buffered = len(self._buffer) if len(self._buffer) >= self._least_frames else 0

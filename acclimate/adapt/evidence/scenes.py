@@ -60,8 +60,8 @@ class SceneMemory:
         frames = Counter(self._shown).values()
         return sum(frames) ** 2 / max(1, sum(count**2 for count in frames))
 
-    def frames(self, numbers: Iterable[int]) -> Array:
-        return np.array([self._entries[number].frame for number in numbers])
+    def frames(self, numbers: Iterable[int]) -> list[Array]:
+        return [self._entries[number].frame for number in numbers]
 
     def keep_only(self, numbers: Iterable[int]) -> None:
         kept = set(numbers)

@@ -13,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from acclimate.adapt.policy.base import Policy
 from acclimate.adapt.sidecar.messages import Reply, Request, Setup, TrainingBatch
 from acclimate.errors import SidecarError, first_line
@@ -28,10 +30,11 @@ _PASSES_FOR_A_STEP = 3
 def answer(request: Request, policy: Policy, learner: Learner) -> Reply:
     """Scores the source model, and trains only if the policy then wants a candidate."""
     began, passes, candidate = time.monotonic(), len(request.probes), None
-    source = learner.score_source(request.probes) if len(request.probes) else None
+    source = learner.score_source(np.array(request.probes)) if request.probes else None
     plan = policy.plan(request.check, source)
     if plan.blends:
-        *batches, probes = map(TrainingBatch, [*request.batches, request.probes], plan.blends)
+        frames = map(np.array, [*request.batches, request.probes])
+        *batches, probes = map(TrainingBatch, frames, plan.blends)
         learner.resume(None if plan.fallback else request.checkpoint)
         if candidate := learner.update(batches, probes if source else None):
             checkpoint = replace(candidate.checkpoint, blended_frames=plan.blended_frames)

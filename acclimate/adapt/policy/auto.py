@@ -9,9 +9,9 @@ from itertools import chain, cycle, islice
 import numpy as np
 
 from acclimate.adapt.evidence.batch import DETECTED_BOX
-from acclimate.adapt.evidence.collectors import Evidence
 from acclimate.adapt.evidence.scenes import VARIED_SCENES, Scene
 from acclimate.adapt.evidence.scores import SourceScores, class_concentration
+from acclimate.adapt.evidence.summary import Evidence
 from acclimate.adapt.policy.base import Blend, Check, History, Plan, Policy, Step, serve_source
 from acclimate.adapt.policy.guard import Action, Guard
 from acclimate.graph.structure import Array

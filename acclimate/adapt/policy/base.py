@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from acclimate.adapt.evidence.collectors import Evidence
 from acclimate.adapt.evidence.scenes import Scene
 from acclimate.adapt.evidence.scores import Scores, SourceScores
+from acclimate.adapt.evidence.summary import Evidence
 from acclimate.adapt.methods import Recipe
 from acclimate.adapt.policy.guard import Action, Guard
 from acclimate.graph.structure import Array

@@ -1,7 +1,7 @@
 """The published methods' schedule: every round ends in one update on the buffer."""
 
-from acclimate.adapt.evidence.collectors import Evidence
 from acclimate.adapt.evidence.scores import SourceScores
+from acclimate.adapt.evidence.summary import Evidence
 from acclimate.adapt.policy.base import Check, History, Plan, Policy, Step, serve_source
 from acclimate.adapt.policy.guard import Action, Guard
 

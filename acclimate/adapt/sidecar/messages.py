@@ -72,8 +72,9 @@ class Candidate:
 @dataclass(frozen=True)
 class Request:
     check: Check
-    probes: Array  # the pixels of the check's probes
-    batches: Sequence[Array]  # and of its batches
+    # The check's pixels. They aren't stacked, so that a queued request holds no copy.
+    probes: Sequence[Array]
+    batches: Sequence[Sequence[Array]]
     checkpoint: Checkpoint | None  # the served state's; None for the source model
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import Counter
 from dataclasses import replace
 
 import msgspec
@@ -13,24 +12,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acclimate import MethodOptions
-from acclimate.adapt.buffer import BalancedBuffer, RecentBuffer
-from acclimate.adapt.gates import ServedBatch, passes_gate
-from acclimate.adapt.learner import Learner
-from acclimate.adapt.losses import frame_losses, sparse_cl
-from acclimate.adapt.messages import Blend, Lesson
+from acclimate.adapt.learning.learner import Learner
+from acclimate.adapt.learning.losses import frame_losses, sparse_cl
+from acclimate.adapt.learning.objective import Objective
+from acclimate.adapt.learning.steps import Evaluation, flatem
 from acclimate.adapt.methods import recipe_for
-from acclimate.adapt.objective import Objective
-from acclimate.adapt.steps import Evaluation, flatem
-from acclimate.bundle.manifest import ODP_DEGREES
+from acclimate.adapt.policy.base import Blend
+from acclimate.adapt.sidecar.messages import TrainingBatch
 from acclimate.bundle.norm_state import NormState
 from acclimate.errors import InputError
 from acclimate.export.norms import find_norms
-from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from tests import nets
-
-
-def recipe(bundle, method, **options):
-    return recipe_for(method, bundle.manifest, MethodOptions(**options))
+from tests.adapt.builders import recipe
 
 
 def learner(bundle, method, **changes):
@@ -38,58 +31,10 @@ def learner(bundle, method, **changes):
     return Learner(Objective(bundle.graph("trainable"), bundle.manifest.norms, chosen))
 
 
-@given(st.lists(st.integers(0, 4), max_size=60), st.integers(2, 9), st.integers(0, 99))
-def test_the_balanced_buffer_evicts_from_a_largest_class(classes, capacity, seed):
-    storage = np.zeros(capacity, int)
-    buffer = BalancedBuffer(storage, seed)
-    for number, predicted in enumerate(classes):
-        before = Counter(buffer.classes)
-        buffer.add(np.array(number), predicted)
-        evicted = before + Counter([predicted]) - Counter(buffer.classes)
-        assert evicted.total() == (number >= capacity)
-        assert all(before[c] == max(before.values()) for c in evicted)
-        assert [classes[held] for held in storage[: len(buffer)]] == buffer.classes
-
-
-@given(st.integers(0, 30), st.integers(2, 9))
-def test_the_recent_buffer_holds_the_newest_frames(count, capacity):
-    storage = np.zeros(capacity, int)
-    buffer = RecentBuffer(storage, 0)
-    for _ in range(2):
-        for number in range(count):
-            buffer.add(np.array(number), 0)
-        assert sorted(storage[: len(buffer)]) == list(range(count))[-capacity:]
-        buffer.after_update()
-
-
-def test_the_gate_needs_both_confidence_and_a_low_odp_score(bundle, frames):
-    confidence = np.resize([0.32, 0.33, 0.9], len(frames))
-    batch = ServedBatch(
-        np.arange(len(frames)),
-        frames,
-        np.zeros(len(frames), int),
-        confidence,
-        np.ones(len(frames)),
-        confidence,
-    )
-    asked = np.ones(len(frames), bool)
-    with OnnxRuntimeEngine(bundle.graph("odp")) as engine:
-        (degrees,) = engine.run(frames, [ODP_DEGREES])
-        limit = np.median(degrees)
-        both = passes_gate(
-            batch, asked, replace(recipe(bundle, "motta"), max_odp_degrees=limit), engine
-        )
-    np.testing.assert_array_equal(both, (confidence >= 0.33) & (degrees <= limit))
-    no_odp = passes_gate(batch, asked, recipe(bundle, "motta", odp=False), None)
-    np.testing.assert_array_equal(no_odp, confidence >= 0.33)
-    assert passes_gate(
-        batch, asked, recipe(bundle, "motta", odp=False, confidence_gate=False), None
-    ).all()
-
-
-def test_sparse_cl_skips_the_runners_up():
-    logits = torch.tensor([[3.0, 9, 1, 7, 5, 8]])
-    assert sparse_cl(logits, 0.75, skipped=2, negatives=2).item() == -0.75 * 9 + 0.25 * (5 + 3)
+def test_sparse_cl_raises_the_top_class_spares_the_runners_up_and_lowers_the_next():
+    logits = torch.tensor([[9.0, 8, 7, 5, 3, 1]], requires_grad=True)
+    sparse_cl(logits, 0.75, skipped=2, negatives=2).backward()
+    assert (-logits.grad.sign()).tolist() == [[1, 0, 0, -1, -1, 0]]
 
 
 @given(st.integers(2, 40), st.floats(-20, 20))
@@ -148,30 +93,10 @@ def test_sar_resets_on_collapse_and_forgets_its_average(bundle, frames):
 
 def test_a_non_finite_update_leaves_no_trace(bundle, frames):
     clean, poisoned = learner(bundle, "motta"), learner(bundle, "motta")
-    progress = clean.update([Lesson(frames[:16])]).progress
+    checkpoint = clean.update([TrainingBatch(frames[:16])]).checkpoint
     assert nets.updated(poisoned, np.full(frames[:16].shape, np.nan, np.float32)) is None
-    poisoned.resume(progress)
+    poisoned.resume(checkpoint)
     np.testing.assert_equal(nets.updated(poisoned, frames[16:]), nets.updated(clean, frames[16:]))
-
-
-@pytest.mark.parametrize(
-    ("method", "options", "message"),
-    [
-        ("mota", {}, "choose from auto, none, motta"),
-        ("sar", {"odp": False}, "no odp option"),
-        ("motta", {"knl": False}, "no knl option"),
-        ("none", {"learning_rate": 0.1}, "no learning rate option"),
-        ("motta", {"learning_rate": math.nan}, "positive"),
-        ("motta", {"budget": 0.5}, "no budget option"),
-        ("auto", {"budget": 1.5}, "at most 1"),
-        ("auto", {"buffer_size": 8}, "no buffer size option"),
-        ("motta", {"update_every": 0}, "positive"),
-        ("motta", {"buffer_size": 1}, "2 frames or more"),
-    ],
-)
-def test_options_are_never_dropped_in_silence(bundle, method, options, message):
-    with pytest.raises(InputError, match=message):
-        recipe(bundle, method, **options)
 
 
 @pytest.mark.parametrize("name", ["plain", "transformer"])
@@ -244,37 +169,53 @@ def test_blending_spans_the_source_and_the_batch_and_serves_as_it_was_tried(expo
     module, bundle = exported(name)
     find_norms(module := copy.deepcopy(module))
 
-    def blended(trust):
-        blend = Blend(1.0, np.full(len(bundle.manifest.norms), trust))
-        return learner(bundle, "auto").update([], Lesson(frames, blend))
+    def blended(weight):
+        blend = Blend(1.0, np.full(len(bundle.manifest.norms), weight))
+        return learner(bundle, "auto").update([], TrainingBatch(frames, blend))
 
-    for key, value in blended(0.0).tensors.items():
+    for key, value in blended(0.0).checkpoint.tensors.items():
         np.testing.assert_array_equal(value, bundle.source_state.tensors[key])
     whole = nets.updated(learner(bundle, "bn-stats"), frames)
-    for key, value in blended(1.0).tensors.items():
+    for key, value in blended(1.0).checkpoint.tensors.items():
         # A layer of vectors has 48 values, so the unbiased variance is 2% larger.
         np.testing.assert_allclose(value, whole[key], rtol=0.03, atol=1e-4)
     partly = blended(0.3)
-    logits = nets.logits_with(module, NormState(1, partly.tensors), frames)
+    logits = nets.logits_with(module, NormState(1, partly.checkpoint.tensors), frames)
     expected = torch.tensor(logits).softmax(1).amax(1)
     np.testing.assert_allclose(partly.scores.confidence, expected, rtol=1e-4)
 
 
-def test_progress_holds_all_of_a_streams_steps_and_their_schedule(bundle, frames):
+def test_a_checkpoint_holds_all_of_a_streams_steps_and_their_schedule(bundle, frames):
     first, second, third = (
-        Lesson(part, Blend(0.5, np.full(4, 0.3))) for part in np.split(frames, 3)
+        TrainingBatch(part, Blend(0.5, np.full(4, 0.3))) for part in np.split(frames, 3)
     )
     straight, resumed = learner(bundle, "auto"), learner(bundle, "auto")
     straight.update([first])
-    progress = resumed.update([first]).progress
+    checkpoint = resumed.update([first]).checkpoint
     resumed.update([third, third], second)
-    resumed.resume(progress)
-    np.testing.assert_equal(resumed.update([second]).tensors, straight.update([second]).tensors)
+    resumed.resume(checkpoint)
+    np.testing.assert_equal(
+        resumed.update([second]).checkpoint.tensors, straight.update([second]).checkpoint.tensors
+    )
 
 
 def test_a_memory_cap_changes_no_blended_step(bundle, frames):
     parts = bundle.graph("trainable"), bundle.manifest.norms, recipe(bundle, "auto")
     whole, recomputing = Objective(*parts), Objective(*parts)
     recomputing.recompute_until[None] = whole._program.cut_points[4::3]
-    lessons = [Lesson(frames, Blend(0.5, np.full(4, 0.3)))]
-    np.testing.assert_equal(*(Learner(o).update(lessons).tensors for o in (whole, recomputing)))
+    batches = [TrainingBatch(frames, Blend(0.5, np.full(4, 0.3)))]
+    np.testing.assert_equal(
+        *(Learner(o).update(batches).checkpoint.tensors for o in (whole, recomputing))
+    )
+
+
+@pytest.mark.parametrize("name", ["plain", "odd-norms"])
+def test_strays_among_the_probes_are_scored_but_move_no_statistics(exported, frames, name):
+    bundle = exported(name)[1]
+    blend = Blend(1.0, np.full(len(bundle.manifest.norms), 0.3))
+    wanted = np.arange(16) % 4 > 0
+    probes = TrainingBatch(frames[:16], replace(blend, rows=wanted))
+    masked = learner(bundle, "auto").update([], probes)
+    alone = learner(bundle, "auto").update([], TrainingBatch(frames[:16][wanted], blend))
+    assert len(masked.scores.confidence) == 16
+    torch.testing.assert_close(masked.checkpoint.tensors, alone.checkpoint.tensors)

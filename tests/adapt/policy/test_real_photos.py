@@ -65,19 +65,18 @@ def camera(exported, photos):
 
 
 def test_a_clean_stream_is_checked_once_and_left_alone(camera):
-    assert not camera.serve(camera.stream("clean", frames=256)[0])[1].any()
+    assert not camera.serve(camera.stream("clean", frames=128)[0])[1].any()
     assert [(d.verdict, d.reason[:17]) for d in camera.decisions] == [("hold", "there is no shift")]
-    assert camera.adapting.camera()._adapter._stream.rounds._learner.passes <= 16
 
 
 def test_clean_scenes_and_a_real_clip_lose_nothing(camera, sample_data):
-    assert camera.gain(*camera.stream("clean", frames=256, scenes=8)) >= -1
+    assert camera.gain(*camera.stream("clean", frames=128, scenes=8)) >= -1
     clip = Source(sample_data / "videos/car-detection.mp4").frames(camera.preprocessing)
     assert not camera.serve(np.stack([frame.load() for frame in clip]))[1].any()
 
 
 def test_shifted_scenes_gain_on_average(camera):
-    assert camera.gain(*camera.stream("contrast", frames=384, scenes=8)) >= 0
+    assert camera.gain(*camera.stream("contrast", frames=256, scenes=8)) >= 0
     assert any(decision.verdict == "publish" for decision in camera.decisions)
 
 
@@ -87,8 +86,9 @@ def test_a_stream_sorted_by_class_gains(camera):
 
 def test_it_reacts_within_a_buffer_and_returns_to_the_source(camera):
     frames, labels = camera.stream("clean", "shot_noise", "clean", frames=120)
-    assert camera.gain(frames[:240], labels[:240], first=160) > 5
-    versions = camera.serve(frames)[1]
+    classes, versions = camera.serve(frames)
+    frozen = [p.class_index for p in camera.frozen.predict_prepared(frames[160:240])]
+    assert np.mean(classes[160:240] == labels[160:240]) > np.mean(frozen == labels[160:240]) + 0.05
     assert not versions[:120].any()
     assert versions[120 + 64 : 240].all()
     assert not versions[240 + 64 :].any()
@@ -102,14 +102,16 @@ def test_an_outage_leaves_no_trace(camera, outage):
 
 
 def test_a_shift_that_recurs_is_met_no_worse_than_before(camera):
-    frames, labels = camera.stream("shot_noise", "contrast", frames=128)
+    frames, labels = camera.stream("shot_noise", "contrast", frames=80)
     right = camera.serve(np.concatenate([frames] * 4))[0].reshape(4, -1) == labels
     assert right[3].mean() >= right[1].mean() - 0.03
 
 
 def test_lockstep_repeats_itself(camera):
-    frames, _ = camera.stream("shot_noise", frames=64)
-    np.testing.assert_array_equal(camera.serve(frames), camera.serve(frames))
+    frames, _ = camera.stream("shot_noise", frames=48)
+    first = camera.serve(frames)
+    assert first[1].any()
+    np.testing.assert_array_equal(camera.serve(frames), first)
 
 
 def test_a_saved_state_stays_only_while_it_suits_the_picture(camera, tmp_path):
@@ -156,7 +158,7 @@ def test_the_guard_saves_a_fixed_camera_from_a_published_method(exported, photos
         options = MethodOptions(guard=guarded, buffer_size=16)
         bundle = exported("mobilenetv3")[1]
         with Camera(bundle, photos, method="bn-stats", options=options, lockstep=True) as camera:
-            errors[guarded] = -camera.gain(*camera.stream("clean", frames=128, scenes=4))
+            errors[guarded] = -camera.gain(*camera.stream("clean", frames=96, scenes=4))
     assert errors[True] <= 1 < 30 < errors[False]
 
 

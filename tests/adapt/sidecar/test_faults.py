@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from acclimate import Classifier
-from acclimate.adapt import process, sidecar
+from acclimate.adapt.sidecar import process, supervisor
 from acclimate.errors import InputError, SidecarError
 from acclimate.runtime.backoff import Backoff
 from tests.running import EAGER, eventually, serve_until
@@ -18,7 +18,8 @@ def sidecar_pid(classifier):
     return eventually(lambda: classifier._shared.learning.sidecar.pid)
 
 
-def test_lockstep_loses_nothing_with_its_sidecar(bundle, stills):
+def test_lockstep_loses_nothing_with_its_sidecar_until_it_keeps_dying(bundle, stills, monkeypatch):
+    monkeypatch.setattr("acclimate.runtime.backoff.FIRST_SECONDS", 0.01)
     for index in range(60):
         os.link(stills / f"frame{index % 12}.png", stills / f"more{index}.png")
     with Classifier(bundle, method="motta", options=EAGER, lockstep=True) as classifier:
@@ -28,6 +29,10 @@ def test_lockstep_loses_nothing_with_its_sidecar(bundle, stills):
             if result.frame == 20:
                 os.kill(sidecar_pid(classifier), signal.SIGKILL)
         assert classifier.status().sidecar_restarts == 1
+        monkeypatch.setattr(process, "_START", "raise SystemExit(3)")
+        os.kill(sidecar_pid(classifier), signal.SIGKILL)
+        with pytest.raises(SidecarError, match="status 3, 3 times in a row"):
+            list(classifier.run(stills))
     assert results == expected
     assert (len(results), results[-1].prediction.version) == (72, 8)
 
@@ -43,7 +48,7 @@ def test_lockstep_loses_nothing_with_its_sidecar(bundle, stills):
 def test_the_last_good_state_serves_until_learning_resumes(
     bundle, frames, monkeypatch, fault, cause
 ):
-    monkeypatch.setattr(process, "MOST_IDLE_SECONDS", 3)
+    monkeypatch.setattr(process, "MOST_IDLE_SECONDS", 2)
     with Classifier(bundle, method="motta", options=EAGER) as classifier:
         serve_until(classifier, frames, lambda p: p[-1].version >= 2)
         fault(first := sidecar_pid(classifier))
@@ -73,10 +78,10 @@ def test_a_sidecar_without_memory_is_replaced(exported):
 
 
 def test_a_sidecar_that_is_busy_for_too_long_is_given_longer(bundle, monkeypatch):
-    monkeypatch.setattr(sidecar, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(supervisor, "FIRST_TIMEOUT_SECONDS", 0.5)
     with Classifier(bundle) as classifier:
         assert "hung" in eventually(lambda: classifier.status().sidecar_failure)
-        assert classifier._shared.learning.sidecar._patience == 1
+        assert classifier._shared.learning.sidecar._timeout == 1
 
 
 def test_a_sidecar_that_can_never_start_is_an_error(bundle, frames, monkeypatch):

@@ -13,15 +13,15 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from acclimate import MethodOptions, Preprocessing, export_bundle
-from acclimate.adapt.learner import Learner
+from acclimate.adapt.learning.learner import Learner
+from acclimate.adapt.learning.objective import Objective
 from acclimate.adapt.methods import recipe_for
-from acclimate.adapt.objective import Objective
 from acclimate.bundle.manifest import ODP_DEGREES, PRUNED_FEATURES
 from acclimate.graph.structure import Port
 from acclimate.runtime.engines.onnx_runtime import OnnxRuntimeEngine
 from tests import nets
 
-GOLDEN = load_file(Path(__file__).parent / "data/golden.safetensors")
+GOLDEN = load_file(Path(__file__).parents[2] / "data/golden.safetensors")
 WEIGHTS = {key.removeprefix("init."): value for key, value in GOLDEN.items() if "init." in key}
 
 
