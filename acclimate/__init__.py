@@ -1,11 +1,12 @@
 """Keeps an image classifier accurate while the picture drifts, without labels."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from acclimate.adapt.events import Decision as Decision
     from acclimate.adapt.methods import MethodOptions as MethodOptions
-    from acclimate.adapt.publisher import Decision as Decision
     from acclimate.bundle.folder import Bundle as Bundle
     from acclimate.bundle.manifest import Preprocessing as Preprocessing
     from acclimate.calibration.calibrator import CalibrationReport as CalibrationReport
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from acclimate.serving.camera import Camera as Camera
     from acclimate.view.live import LiveView as LiveView
 
+# ONNX Runtime otherwise sends usage reports to its maker, from the moment that it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 # Imported on first use: export needs torch, which serving must never load.
 _HOMES = {
     "AcclimateError": "errors",
@@ -27,7 +31,7 @@ _HOMES = {
     "CalibrationReport": "calibration.calibrator",
     "Camera": "serving.camera",
     "Classifier": "classifier",
-    "Decision": "adapt.publisher",
+    "Decision": "adapt.events",
     "FrameResult": "runtime.results",
     "LiveView": "view.live",
     "MethodOptions": "adapt.methods",

@@ -9,11 +9,10 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from typing import Any, overload
 
-from acclimate.adapt.adapter import Gated, Learning
+from acclimate.adapt.context import AdaptationContext
+from acclimate.adapt.events import Decision, GateEvent
 from acclimate.adapt.methods import MethodOptions, Recipe, check_method, recipe_for
-from acclimate.adapt.publisher import Decision
-from acclimate.adapt.remote import RemoteLearner
-from acclimate.adapt.sidecar import Sidecar, sidecar_settings
+from acclimate.adapt.sidecar.messages import SidecarSettings
 from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
@@ -31,7 +30,7 @@ from acclimate.serving.camera_state import ServingContext
 from acclimate.serving.cameras import Cameras
 from acclimate.serving.loop import ServingLoop
 from acclimate.serving.states import States, open_states
-from acclimate.serving.status import Status, Tally
+from acclimate.serving.status import Counters, Status
 
 DEFAULT_CAMERA = "default"
 
@@ -64,14 +63,14 @@ class Classifier:
         sidecar_precision: str = "mixed",
         sidecar_memory_gb: float | None = None,
         on_decision: Callable[[Decision], None] | None = None,
-        on_gate: Callable[[Gated], None] | None = None,
+        on_gate: Callable[[GateEvent], None] | None = None,
     ) -> None:
         options = options or MethodOptions()
         check_method(method, options)
         if seed < 0:
             raise InputError(f"the seed must be 0 or more, not {seed}")
         choice = choose_engine(engine, precision, batch_size)
-        settings = sidecar_settings(
+        settings = SidecarSettings(
             sidecar_device or choice.device, sidecar_precision, sidecar_memory_gb, lockstep=lockstep
         )
         self.bundle = bundle = open_model(model)
@@ -87,7 +86,6 @@ class Classifier:
         with ExitStack() as stack:
             states = stack.enter_context(closing(open_states(state, bundle)))
             pool = stack.enter_context(closing(EnginePool(bundle, choice)))
-            last = stack.enter_context(ExitStack())
             adaptation = None
             if recipe:
                 has_odp = recipe.max_odp_degrees is not None
@@ -95,8 +93,7 @@ class Classifier:
                 if choice.device == "cuda":
                     pool.reserve(1)
                 # Last, as loading PyTorch would slow down all that the first frame waits for.
-                sidecar = Sidecar(bundle, recipe, settings)
-                adaptation = Learning(bundle, recipe, sidecar, odp, lockstep=lockstep, seed=seed)
+                adaptation = AdaptationContext(bundle, recipe, settings, odp, seed)
                 stack.callback(adaptation.close)
             context = ServingContext(
                 pool=pool,
@@ -107,7 +104,7 @@ class Classifier:
                 on_gate=on_gate,
             )
             self._cameras = Cameras(context, choice.batch_size, on_gpu=choice.device == "cuda")
-            last.callback(self._cameras.close_all)
+            stack.callback(self._cameras.close_all)
             if lockstep:
                 self.wait_until_ready()
             self._finalizer = weakref.finalize(self, _release, stack.pop_all(), os.getpid())
@@ -121,7 +118,7 @@ class Classifier:
         """Serving needn't wait for the sidecar to load PyTorch, but a measurement should."""
         self._cameras.check_usable()
         if adaptation := self._cameras.context.adaptation:
-            RemoteLearner(adaptation.sidecar, None, lockstep=True).wait_until_ready()
+            adaptation.sidecar.wait_until_ready()
 
     @overload
     def predict(self, frame_rgb: Picture) -> Prediction: ...
@@ -167,10 +164,10 @@ class Classifier:
 
     def summary(self) -> Summary:
         """Over all cameras, open or closed."""
-        return self.tally().summary()
+        return self.counters().summary()
 
-    def tally(self) -> Tally:
-        return self._cameras.tally()
+    def counters(self) -> Counters:
+        return self._cameras.counters()
 
     def status(self) -> Status:
         adaptation = self._cameras.context.adaptation

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from acclimate import Bundle, Classifier, MethodOptions
-from acclimate.adapt.losses import entropy, frame_losses
+from acclimate.adapt.learning.losses import entropy, frame_losses
 from acclimate.adapt.methods import Recipe, recipe_for
 from acclimate.bench.corruptions import corrupt
 from acclimate.export.exporter import source_module

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from acclimate import Bundle, MethodOptions
-from acclimate.adapt import steps
+from acclimate.adapt.learning import steps
+from acclimate.adapt.learning.objective import Objective
 from acclimate.adapt.methods import recipe_for
-from acclimate.adapt.objective import Objective
 from acclimate.models import open_model
 from benchmarks.fp16_agreement import HalfProductsInSingle, sample_photos
 

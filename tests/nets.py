@@ -6,7 +6,7 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 
 from acclimate import Preprocessing
-from acclimate.adapt.messages import Lesson
+from acclimate.adapt.sidecar.messages import TrainingBatch
 from acclimate.bundle.reference import probe_frames
 
 SMALL = Preprocessing(size_hw=(32, 32), resize_hw=(36, 36))
@@ -118,8 +118,8 @@ def normalized(frames, preprocessing=SMALL):
 
 def updated(learner, frames):
     """The tensors after one step on `frames`."""
-    candidate = learner.update([Lesson(frames)])
-    return candidate and candidate.tensors
+    candidate = learner.update([TrainingBatch(frames)])
+    return candidate and candidate.checkpoint.tensors
 
 
 @torch.no_grad()

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parameters_to_vector, prune, vector_to_parameters
 
-from acclimate.adapt.adapter import Gated
-from acclimate.adapt.buffer import BalancedBuffer
-from acclimate.adapt.losses import entropy
+from acclimate.adapt.events import Decision, GateEvent
+from acclimate.adapt.evidence.buffer import BalancedBuffer
+from acclimate.adapt.learning.losses import entropy
+from acclimate.adapt.learning.steps import Evaluation, flatem
 from acclimate.adapt.methods import Recipe
-from acclimate.adapt.publisher import Decision
-from acclimate.adapt.steps import Evaluation, flatem
 from acclimate.bundle.folder import Bundle
 from acclimate.bundle.manifest import Manifest
 from acclimate.errors import InputError, ModelError
@@ -62,7 +61,7 @@ class EagerMotta:
         self._frames = np.empty((recipe.buffer_size, *manifest.preprocessing.size_hw, 3), np.uint8)
         self._buffer = BalancedBuffer(self._frames, seed)
         self._seen = self._version = 0
-        self.gated: list[Gated] = []
+        self.gated: list[GateEvent] = []
         self.decisions: list[Decision] = []
 
     def predict_prepared(self, frames: Array, /) -> list[Prediction]:
@@ -80,7 +79,7 @@ class EagerMotta:
         for frame, index in zip(frames[admitted], classes[admitted], strict=True):
             self._buffer.add(frame, int(index))
         numbers = self._seen + np.arange(len(frames))
-        self.gated.append(Gated(numbers, confidence, entropy(logits).numpy(), admitted))
+        self.gated.append(GateEvent(numbers, confidence, entropy(logits).numpy(), admitted))
         predictions = [
             Prediction(int(index), names[index], float(value), self._version)
             for index, value in zip(classes, confidence, strict=True)

@@ -10,9 +10,8 @@ from functools import partial
 import numpy as np
 import psutil
 
-from acclimate.adapt.adapter import Gated
+from acclimate.adapt.events import Decision, GateEvent
 from acclimate.adapt.methods import Recipe
-from acclimate.adapt.publisher import Decision
 from acclimate.bench import clocks
 from acclimate.bench.cells import BASELINE, LOCKSTEP, Cell, Measurement, parse_clock
 from acclimate.bench.metrics import auroc, calibration_error
@@ -42,7 +41,7 @@ def measure(
     (name, options), recipe = cell.name_and_options, cell.recipe(bundle.manifest)
     engine = replace(engine, precision=cell.precision or engine.precision)
     rate, batch_size = parse_clock(cell.clock), engine.batch_size
-    gated: list[Gated] = []
+    gated: list[GateEvent] = []
     decisions: list[Decision] = []
     predict: clocks.Predict
     with _PeakMemory() as memory, contextlib.ExitStack() as stack:
@@ -149,7 +148,7 @@ def _percent(flags: Array) -> float | None:
 
 
 def _gate_quality(
-    gated: list[Gated], recipe: Recipe | None, wanted: Array
+    gated: list[GateEvent], recipe: Recipe | None, wanted: Array
 ) -> tuple[float | None, float | None]:
     """The AUROC of the gate's free score, and the share of wanted frames in what it let in."""
     if not recipe or not gated or wanted.all():

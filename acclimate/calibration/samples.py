@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from acclimate.adapt.appearance import appearance
+from acclimate.adapt.evidence.appearance import appearance
 from acclimate.bench.corruptions import corrupt
 from acclimate.bench.datasets import Dataset, has_class_folders
 from acclimate.bundle.manifest import Manifest

@@ -23,7 +23,7 @@ from acclimate.runtime.results import FrameResult, Summary
 from acclimate.runtime.sources.names import state_key
 from acclimate.runtime.sources.streams import Stream
 from acclimate.serving.states import open_states
-from acclimate.serving.status import CameraStatus, Status, Tally, total
+from acclimate.serving.status import CameraStatus, Counters, Status, total
 
 # Live cameras never move off a working device, so they wait this long for the slower ones to start.
 _SECONDS_FOR_STRAGGLERS = 30
@@ -41,7 +41,7 @@ class _WorkerHandle:
     call: Any  # the one in flight, if any
     crashes: int = 0  # of workers that never started
     status: Status | None = None  # once it has started
-    tally: Tally = field(default_factory=Tally)
+    counters: Counters = field(default_factory=Counters)
     assignments: dict[str, Assignment] = field(default_factory=dict)
     unsent: list[Assignment] = field(default_factory=list)
     file: Assignment | None = None  # it reads one at a time
@@ -64,7 +64,7 @@ class Cluster:
         self._waiting_live: deque[Assignment] = deque()
         self._waiting_files: deque[Assignment] = deque()
         self._crashes: Counter[str] = Counter()  # for each source, since its last frame
-        self._lost = Tally()
+        self._lost = Counters()
         self._began, self._ended, self._first_ready = math.inf, -math.inf, math.inf
         with ExitStack() as stack:
             self._states = stack.enter_context(closing(open_states(state, self._bundle)))
@@ -94,8 +94,8 @@ class Cluster:
         yield from results
 
     def summary(self) -> Summary:
-        tally = total([self._lost, *(worker.tally for worker in self._workers)])
-        return replace(tally, started=self._began, finished=self._ended).summary()
+        counters = total([self._lost, *(worker.counters for worker in self._workers)])
+        return replace(counters, started=self._began, finished=self._ended).summary()
 
     def status(self) -> Status:
         statuses = [worker.status for worker in self._workers if worker.status]
@@ -184,9 +184,9 @@ class Cluster:
         if report.status and not worker.status:
             self._first_ready = min(self._first_ready, time.monotonic())
             _log.info("A worker on %s serves with %s", worker.device.host, report.status.engine)
-        worker.call, worker.tally, worker.status = (
+        worker.call, worker.counters, worker.status = (
             None,
-            report.tally,
+            report.counters,
             report.status or worker.status,
         )
         for record in report.log:
@@ -223,7 +223,7 @@ class Cluster:
         for assignment in worker.assignments.values():
             waiting = self._waiting_files if assignment is worker.file else self._waiting_live
             waiting.appendleft(assignment)
-        self._lost = total([self._lost, worker.tally])
+        self._lost = total([self._lost, worker.counters])
         self._workers[self._workers.index(worker)] = self._start(worker.device, crashes)
 
 
@@ -242,7 +242,7 @@ def _progress(results: list[FrameResult], worker: _WorkerHandle) -> Counter[str]
 def _unserved(assignment: Assignment) -> CameraStatus:
     return CameraStatus(
         name=assignment.stream.name,
-        tally=Tally(),
+        counters=Counters(),
         version=assignment.state.version if assignment.state else 0,
         paused=assignment.paused,
         error="it is waiting for a worker",

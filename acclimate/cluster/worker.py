@@ -18,7 +18,7 @@ from acclimate.errors import ClusterError
 from acclimate.runtime.results import FrameResult
 from acclimate.runtime.sources.streams import Stream
 from acclimate.serving.states import States
-from acclimate.serving.status import Status, Tally
+from acclimate.serving.status import Counters, Status
 
 _SECONDS_FOR_A_REPORT, _SECONDS_FOR_A_STATUS = 0.2, 1.0
 
@@ -61,7 +61,7 @@ class Report:
     results: list[FrameResult]
     states: dict[str, NormState]
     has_files: bool
-    tally: Tally
+    counters: Counters
     status: Status | None
     log: list[logging.LogRecord]
 
@@ -119,7 +119,7 @@ class Worker:
             results,
             {camera: changed.pop(camera) for camera in list(changed)},
             self._loop.has_files,
-            self._classifier.tally(),
+            self._classifier.counters(),
             status,
             [self._log.get() for _ in range(self._log.qsize())],
         )

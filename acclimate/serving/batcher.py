@@ -8,20 +8,24 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from acclimate.graph.structure import Array
 from acclimate.runtime.engines.swap import Answers
 from acclimate.serving.camera_state import CameraState, Outcome, ServingContext
 
 
-@dataclass
 class Request:
-    camera: CameraState
-    crops: Array
-    regions: Array  # each crop's number among the camera's regions
-    outcomes: list[Outcome] = field(default_factory=list)
+    """One camera's crops, frame after frame, and what became of them."""
+
+    def __init__(self, camera: CameraState, crops: Array, regions: Sequence[int]) -> None:
+        """`regions` are those of one frame's crops."""
+        frames = len(crops) // len(regions)
+        self.camera, self.crops, self.regions = camera, crops, np.tile(regions, frames)
+        self.frame_numbers = camera.number_frames(frames).repeat(len(regions))
+        self.outcomes: list[Outcome] = []
 
 
 class _Call(NamedTuple):
@@ -50,8 +54,8 @@ class Batcher:
             answers = self._run([(request.camera, request.crops[span]) for request, span in spans])
             seconds = time.perf_counter() - began
             for (request, span), own in zip(spans, answers, strict=True):
-                crops, regions = request.crops[span], request.regions[span]
-                request.outcomes += request.camera.record(crops, regions, own, seconds)
+                rows = request.crops[span], request.regions[span], request.frame_numbers[span]
+                request.outcomes += request.camera.record(*rows, own, seconds)
 
     def _next_batch(self, requests: Sequence[Request]) -> list[tuple[Request, slice]]:
         spans, room = [], self.batch_size

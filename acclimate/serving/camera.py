@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from acclimate.adapt.evidence.batch import DETECTED_BOX, WHOLE_FRAME
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
 from acclimate.runtime.results import Prediction, Summary
@@ -15,8 +16,6 @@ from acclimate.runtime.sources.pictures import Picture, prepare
 from acclimate.serving.batcher import Request
 from acclimate.serving.camera_state import CameraState, Outcome
 from acclimate.serving.cameras import Cameras
-
-NO_REGION = -1
 
 _log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Camera:
         self._begin()
         if boxes is not None:
             crops = crop_boxes(frame_rgb, boxes, self._cameras.preprocessing)
-            return self._predictions(self._serve(crops, NO_REGION))
+            return self._predictions(self._serve(crops, are_boxes=True))
         (outcome,) = self._serve([self._prepared(frame_rgb)])
         self._state.note(outcome)
         if isinstance(outcome, InputError):
@@ -70,7 +69,7 @@ class Camera:
                 f"prepared frames must be uint8, each shaped {shape}; "
                 f"got {frames_rgb.dtype} shaped {frames_rgb.shape}"
             )
-        return self._predictions(self._serve_array(frames_rgb, 0))
+        return self._predictions(self._serve_array(frames_rgb, [WHOLE_FRAME]))
 
     def pause_learning(self, paused: bool = True) -> None:
         """The state that serves stays as it is, until this is called with False."""
@@ -83,7 +82,7 @@ class Camera:
         self._state.reset()
 
     def summary(self) -> Summary:
-        return self._state.tally.summary()
+        return self._state.counters.summary()
 
     def close(self) -> None:
         """Saves its state, and gives up its part of the budget."""
@@ -106,20 +105,23 @@ class Camera:
         except InputError as error:
             return error
 
-    def _serve(self, crops: Sequence[Array | InputError], region: int = 0) -> list[Outcome]:
+    def _serve(
+        self, crops: Sequence[Array | InputError], *, are_boxes: bool = False
+    ) -> list[Outcome]:
         usable = [crop for crop in crops if isinstance(crop, np.ndarray)]
-        served = iter(self._serve_array(np.stack(usable), region) if usable else ())
+        regions = [DETECTED_BOX] * len(usable) if are_boxes else [WHOLE_FRAME]
+        served = iter(self._serve_array(np.stack(usable), regions) if usable else ())
         return [crop if isinstance(crop, InputError) else next(served) for crop in crops]
 
-    def _serve_array(self, crops: Array, region: int) -> list[Outcome]:
-        request = Request(self._state, crops, np.full(len(crops), region))
+    def _serve_array(self, crops: Array, regions: list[int]) -> list[Outcome]:
+        request = Request(self._state, crops, regions)
         self._cameras.batcher.serve([request])
         return request.outcomes
 
     def _predictions(self, outcomes: list[Outcome]) -> list[Prediction | None]:
         errors = [i for i, outcome in enumerate(outcomes) if isinstance(outcome, InputError)]
         self._state.error = None
-        self._state.tally.unreadable += len(errors)
+        self._state.counters.unreadable += len(errors)
         if errors:
             first = errors[0]
             _log.warning("%s: no prediction at index %d: %s", self.name, first, outcomes[first])

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from acclimate.adapt.adapter import Adapter, Gated, Learning
-from acclimate.adapt.gates import ServedBatch
-from acclimate.adapt.publisher import Decision
+from acclimate.adapt.adapter import Adapter
+from acclimate.adapt.context import AdaptationContext
+from acclimate.adapt.events import Decision, GateEvent
+from acclimate.adapt.evidence.batch import ServedBatch
 from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array
@@ -17,7 +18,7 @@ from acclimate.runtime.engines.swap import Answers, EnginePool
 from acclimate.runtime.results import Prediction
 from acclimate.runtime.scoring import familiarity, tempered_confidence
 from acclimate.serving.states import States
-from acclimate.serving.status import CameraStatus, Tally, total
+from acclimate.serving.status import CameraStatus, Counters, total
 
 Outcome = Prediction | InputError
 
@@ -29,11 +30,11 @@ class ServingContext:
     """What all cameras share."""
 
     pool: EnginePool
-    adaptation: Learning | None
+    adaptation: AdaptationContext | None
     states: States
     unknown_below: float | None
     on_decision: Callable[[Decision], None] | None
-    on_gate: Callable[[Gated], None] | None
+    on_gate: Callable[[GateEvent], None] | None
 
     @property
     def output_names(self) -> list[str]:
@@ -45,11 +46,12 @@ class ServingContext:
 class CameraState:
     def __init__(self, name: str, context: ServingContext) -> None:
         self.name, self._context, self._manifest = name, context, context.pool.bundle.manifest
-        self.tally, self.is_closed = Tally(), False
+        self.counters, self.is_closed = Counters(), False
         self.error: str | None = None  # why the newest frame has no answer
+        self._frames_numbered = 0
         self._decisions: deque[Decision] = deque(maxlen=_DECISIONS_KEPT)
         self._newest: tuple[int, Array, Prediction] | None = None
-        self._gated: Gated | None = None
+        self._gated: GateEvent | None = None
         self.engine = context.pool.add(name, context.states.claim(name))
         self._saved = self.engine.state
         self._adapter = context.adaptation and Adapter(
@@ -58,14 +60,18 @@ class CameraState:
 
     def start_clock(self) -> None:
         """The summary's time runs from the first call."""
-        self.tally.started = min(self.tally.started, time.perf_counter())
+        self.counters.started = min(self.counters.started, time.perf_counter())
+
+    def number_frames(self, count: int) -> Array:
+        self._frames_numbered += count
+        return np.arange(self._frames_numbered - count, self._frames_numbered)
 
     def batch_limit(self) -> int | None:
         """In lock-step, the crops that it may serve before its next update."""
         return self._adapter.batch_limit() if self._adapter else None
 
     def record(
-        self, crops: Array, regions: Array, answers: Answers, seconds: float
+        self, crops: Array, regions: Array, numbers: Array, answers: Answers, seconds: float
     ) -> list[Outcome]:
         """Turns the engine's answers into predictions, and shows them to the adapter."""
         outputs, calibration = answers.outputs, self._manifest.calibration
@@ -75,27 +81,27 @@ class CameraState:
             with np.errstate(all="ignore"):
                 familiar = familiarity(outputs[LOGITS], confidence, calibration.gates.score)
                 confidence = tempered_confidence(outputs[LOGITS], calibration.temperature)
-        tally, numbers = self.tally, self.tally.frames + np.cumsum(is_finite) - 1
+        counters = self.counters
         if self._adapter and is_finite.any():
             scores = outputs[CLASS_INDEX], outputs[CONFIDENCE], outputs[ENTROPY]
-            batch = ServedBatch(numbers, crops, *scores, familiar)
+            batch = ServedBatch(numbers, crops, *scores, familiar, regions)
             batch = batch if is_finite.all() else batch.take(np.flatnonzero(is_finite))
             self._adapter.observe(batch, answers.version)
         self._context.states.check()
         outcomes = self._outcomes(answers, confidence, familiar, is_finite)
-        tally.frames += (served := int(is_finite.sum()))
-        tally.float_frames += answers.float_frames
-        tally.confidence += float(confidence[is_finite].sum())
-        tally.latencies.add(seconds, served)
-        tally.finished = time.perf_counter()
+        counters.frames += (served := int(is_finite.sum()))
+        counters.float_frames += answers.float_frames
+        counters.confidence += float(confidence[is_finite].sum())
+        counters.latencies.add(seconds, served)
+        counters.finished = time.perf_counter()
         if isinstance(last := outcomes[-1], Prediction):
-            self._newest = tally.frames - 1, crops[-1].copy(), last
+            self._newest = int(numbers[-1]), crops[-1].copy(), last
         return outcomes
 
     def note(self, outcome: Outcome) -> None:
         """Counts a frame that has no answer, and remembers whether the newest has one."""
         self.error = None if isinstance(outcome, Prediction) else str(outcome)
-        self.tally.unreadable += self.error is not None
+        self.counters.unreadable += self.error is not None
 
     def pause_learning(self, paused: bool) -> None:
         if self._adapter:
@@ -113,11 +119,11 @@ class CameraState:
         gated = self._gated if self._gated and self._gated.frame_numbers[-1] == number else None
         return CameraStatus(
             name=self.name,
-            tally=total([self.tally]),
+            counters=total([self.counters]),
             version=self.engine.version,
             paused=bool(self._adapter and self._adapter.paused),
             error=self.error,
-            idle_seconds=time.perf_counter() - self.tally.finished,
+            idle_seconds=time.perf_counter() - self.counters.finished,
             decisions=tuple(self._decisions),
             picture=picture,
             prediction=prediction,
@@ -154,14 +160,14 @@ class CameraState:
             self._context.states.keep(self.name, state)
 
     def _on_decision(self, decision: Decision) -> None:
-        self.tally.verdicts[decision.verdict] += 1
+        self.counters.verdicts[decision.verdict] += 1
         self._decisions.append(decision)
         self._save()
         if self._context.on_decision:
             self._context.on_decision(decision)
 
-    def _on_gate(self, gated: Gated) -> None:
-        self.tally.admitted += int(gated.admitted.sum())
+    def _on_gate(self, gated: GateEvent) -> None:
+        self.counters.admitted += int(gated.admitted.sum())
         self._gated = gated
         if self._context.on_gate:
             self._context.on_gate(gated)

@@ -6,7 +6,7 @@ import threading
 from acclimate.errors import InputError
 from acclimate.serving.batcher import Batcher
 from acclimate.serving.camera_state import CameraState, ServingContext
-from acclimate.serving.status import CameraStatus, Tally, total
+from acclimate.serving.status import CameraStatus, Counters, total
 
 MAX_CAMERAS = 256
 
@@ -18,7 +18,7 @@ class Cameras:
         # A GPU's engines are slow to build, and may not fit. A CPU's can wait for the first swap.
         self._reserves_engines = on_gpu and context.adaptation is not None
         self._open: dict[str, CameraState] = {}
-        self._closed_tally, self._is_closed = Tally(), False
+        self._closed_counters, self._is_closed = Counters(), False
         self._pid = os.getpid()
         # Opening a camera may load its state, which must not hold up the others.
         self._lock, self._opening = threading.Lock(), threading.Lock()
@@ -58,17 +58,19 @@ class Cameras:
                 camera.close()
                 with self._lock:
                     del self._open[camera.name]
-                    self._closed_tally = total([self._closed_tally, camera.tally])
+                    self._closed_counters = total([self._closed_counters, camera.counters])
 
     def close_all(self) -> None:
         self._is_closed = True
         for camera in list(self._open.values()):
             self.close(camera)
 
-    def tally(self) -> Tally:
+    def counters(self) -> Counters:
         """Over all cameras, open or closed."""
         with self._lock:
-            return total([self._closed_tally, *(each.tally for each in list(self._open.values()))])
+            return total(
+                [self._closed_counters, *(each.counters for each in list(self._open.values()))]
+            )
 
     def statuses(self) -> list[CameraStatus]:
         return [camera.status() for camera in list(self._open.values())]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from acclimate.adapt.evidence.batch import WHOLE_FRAME
 from acclimate.errors import InputError
 from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.results import FrameResult, Prediction
@@ -129,7 +130,8 @@ def _request(frames: _Frames) -> Request:
     arrays = [crops for _, crops in frames.decoded if not isinstance(crops, InputError)]
     parts = [crops.reshape(-1, *crops.shape[-3:]) for crops in arrays] or [np.empty(0)]
     crops = np.concatenate(parts) if parts[1:] else parts[0]
-    return Request(frames.camera, crops, np.arange(len(crops)) % len(frames.regions))
+    regions = [number if name else WHOLE_FRAME for number, name in enumerate(frames.regions, 1)]
+    return Request(frames.camera, crops, regions)
 
 
 def _results(frames: _Frames, request: Request) -> list[FrameResult]:
@@ -137,7 +139,7 @@ def _results(frames: _Frames, request: Request) -> list[FrameResult]:
     camera, outcomes, results = frames.camera, iter(request.outcomes), []
     for place, crops in frames.decoded:
         fields = dict(vars(place))
-        camera.tally.dropped += place.dropped or 0
+        camera.counters.dropped += place.dropped or 0
         for region in frames.regions:
             camera.note(outcome := crops if isinstance(crops, InputError) else next(outcomes))
             prediction = outcome if isinstance(outcome, Prediction) else None

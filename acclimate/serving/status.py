@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from acclimate.adapt.guard import Verdict
-from acclimate.adapt.publisher import Decision
+from acclimate.adapt.events import Decision
+from acclimate.adapt.policy.guard import Verdict
 from acclimate.graph.structure import Array
 from acclimate.runtime.results import Latencies, Prediction, Summary
 
@@ -15,7 +15,7 @@ _MOST_IDLE_SECONDS = 30
 
 
 @dataclass
-class Tally:
+class Counters:
     frames: int = 0
     unreadable: int = 0
     dropped: int = 0
@@ -44,23 +44,23 @@ class Tally:
         )
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
-    """Of one tally, it is a copy."""
-    result = Tally()
-    for tally in tallies:
+def total(tallies: Iterable[Counters]) -> Counters:
+    """Of one, it is a copy."""
+    result = Counters()
+    for counters in tallies:
         for name in ("frames", "unreadable", "dropped", "admitted", "float_frames", "confidence"):
-            setattr(result, name, getattr(result, name) + getattr(tally, name))
-        result.verdicts.update(dict(tally.verdicts))
-        result.latencies.merge(tally.latencies)
-        result.started = min(result.started, tally.started)
-        result.finished = max(result.finished, tally.finished)
+            setattr(result, name, getattr(result, name) + getattr(counters, name))
+        result.verdicts.update(dict(counters.verdicts))
+        result.latencies.merge(counters.latencies)
+        result.started = min(result.started, counters.started)
+        result.finished = max(result.finished, counters.finished)
     return result
 
 
 @dataclass(frozen=True, kw_only=True)
 class CameraStatus:
     name: str
-    tally: Tally
+    counters: Counters
     version: int
     paused: bool
     error: str | None  # why the newest frame is missing

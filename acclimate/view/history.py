@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from acclimate.serving.status import CameraStatus, Tally
+from acclimate.serving.status import CameraStatus, Counters
 
 SECONDS_KEPT = 180
 
@@ -22,7 +22,7 @@ class Point(NamedTuple):
 @dataclass
 class _Track:
     sampled_at: float
-    tally: Tally
+    counters: Counters
     points: deque[Point] = field(default_factory=lambda: deque(maxlen=SECONDS_KEPT))
 
 
@@ -37,12 +37,12 @@ class History:
         """About once a second. A camera that has ended is forgotten."""
         earlier, self._tracks = self._tracks, {}
         for camera in cameras:
-            track = earlier.get(camera.name) or _Track(now, camera.tally)
-            frames = camera.tally.frames - track.tally.frames
+            track = earlier.get(camera.name) or _Track(now, camera.counters)
+            frames = camera.counters.frames - track.counters.frames
             # It counts from 0 again on another worker.
             if now > track.sampled_at and frames >= 0:
-                verdicts = camera.tally.verdicts - track.tally.verdicts
-                confidence = camera.tally.confidence - track.tally.confidence
+                verdicts = camera.counters.verdicts - track.counters.verdicts
+                confidence = camera.counters.confidence - track.counters.confidence
                 point = Point(
                     now,
                     frames / (now - track.sampled_at),
@@ -53,4 +53,4 @@ class History:
                     verdicts["roll back"] + verdicts["reset"],
                 )
                 track.points.append(point)
-            self._tracks[camera.name] = _Track(now, camera.tally, track.points)
+            self._tracks[camera.name] = _Track(now, camera.counters, track.points)

@@ -89,7 +89,7 @@ class LiveView(PageServer):
             "picture": None if camera.picture is None else data_url(camera.picture),
             "prediction": camera.prediction,
             "admitted": camera.admitted,
-            "summary": camera.tally.summary(),
+            "summary": camera.counters.summary(),
             "decisions": [asdict(decision) | {"camera": None} for decision in camera.decisions],
             "history": [point._asdict() for point in self._history.points(camera.name)],
         }

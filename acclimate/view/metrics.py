@@ -12,7 +12,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from acclimate.adapt.guard import Verdict
+from acclimate.adapt.policy.guard import Verdict
 from acclimate.serving.status import CameraStatus, Status
 from acclimate.view.server import printable
 
@@ -20,11 +20,14 @@ _LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 # A counter's name ends in _total.
 _PER_CAMERA: dict[str, tuple[str, Callable[[CameraStatus], float | None]]] = {
-    "frames_total": ("Frames served", lambda c: c.tally.frames),
-    "dropped_frames_total": ("Live frames that a newer one replaced", lambda c: c.tally.dropped),
-    "source_errors_total": ("Unreadable frames and outages", lambda c: c.tally.unreadable),
-    "admitted_frames_total": ("Frames that the gate let in", lambda c: c.tally.admitted),
-    "confidence_total": ("The sum of the served frames' confidences", lambda c: c.tally.confidence),
+    "frames_total": ("Frames served", lambda c: c.counters.frames),
+    "dropped_frames_total": ("Live frames that a newer one replaced", lambda c: c.counters.dropped),
+    "source_errors_total": ("Unreadable frames and outages", lambda c: c.counters.unreadable),
+    "admitted_frames_total": ("Frames that the gate let in", lambda c: c.counters.admitted),
+    "confidence_total": (
+        "The sum of the served frames' confidences",
+        lambda c: c.counters.confidence,
+    ),
     "camera_up": ("1 while it serves frames", lambda c: c.is_up),
     "state_version": ("The norm state that serves; 0 is the source model", lambda c: c.version),
     "shift_level": ("Over 1 when the picture differs from the training data", lambda c: c.shift),
@@ -73,8 +76,8 @@ class _StatusCollector(Collector):
         )
         for label, camera in cameras.items():
             for verdict in get_args(Verdict):
-                decisions.add_metric([label, verdict], camera.tally.verdicts[verdict])
-            counts = camera.tally.latencies.counts()
+                decisions.add_metric([label, verdict], camera.counters.verdicts[verdict])
+            counts = camera.counters.latencies.counts()
             buckets = [
                 (name, sum(frames for seconds, frames in counts if seconds <= float(name)))
                 for name in (*map(str, _LATENCY_BOUNDS), "+Inf")

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from acclimate import Classifier, MethodOptions
-from acclimate.adapt.learner import Learner
+from acclimate.adapt.learning.learner import Learner
+from acclimate.adapt.learning.objective import Objective
 from acclimate.adapt.methods import recipe_for
-from acclimate.adapt.objective import Objective
 from acclimate.bundle.norm_state import NormState
 from acclimate.export.norms import find_norms
 from acclimate.runtime.sources.pictures import read_still

@@ -1,4 +1,4 @@
-"""A classifier that is dropped, forked or given a wrong name, or that has no ONNX Runtime."""
+"""A classifier that is dropped, forked or given a wrong name, and its ONNX Runtime."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from acclimate import Classifier
 from acclimate.errors import InputError
-from tests.running import EAGER, eventually
+from tests.running import EAGER, acclimate, eventually
 
 
 def python(script, *arguments):
@@ -104,3 +104,14 @@ except acclimate.AcclimateError as error:
     result = python(script, bundle.path, samples, tmp_path / "bundle")
     assert result.stdout.startswith("pytorch 160\nINT8 can't be checked")
     assert "pip install '.[cpu]'" in result.stderr
+
+
+def test_onnx_runtime_starts_no_telemetry(bundle, stills, tmp_path, monkeypatch):
+    """With it on, the first thing that it does is to store an identifier of the machine."""
+    for name in ("ORT_DISABLE_TELEMETRY", "CI"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    (tmp_path / "home").mkdir()
+    assert acclimate("run", bundle.path, stills, "--method", "none").returncode == 0
+    assert not list((tmp_path / "home").rglob("*onnxruntime*"))

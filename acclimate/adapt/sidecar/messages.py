@@ -10,8 +10,8 @@ from acclimate.adapt.policy.base import Blend, Check, Plan, Policy
 from acclimate.bundle.manifest import NormLayer
 from acclimate.errors import InputError
 from acclimate.graph.structure import Array, Graph
+from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.engines.base import Device
-from acclimate.runtime.prefetch import usable_cores
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,10 @@ from acclimate.graph.structure import Array, Graph
 from acclimate.runtime.cores import usable_cores
 from acclimate.runtime.engines.base import Engine, EngineSettings
 
+# For a program that imported it before Acclimate, too soon for the variable to count.
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+    onnxruntime.disable_telemetry_events()
+
 _PROVIDERS = {
     "cpu": ("CPUExecutionProvider", {}),
     # The default search for convolution kernels would run again at every refresh.

@@ -15,7 +15,7 @@ from tests.running import EAGER, eventually, serve_until
 
 
 def sidecar_pid(classifier):
-    return eventually(lambda: classifier._shared.learning.sidecar.pid)
+    return eventually(lambda: classifier._cameras.context.adaptation.sidecar.pid)
 
 
 def test_lockstep_loses_nothing_with_its_sidecar_until_it_keeps_dying(bundle, stills, monkeypatch):
@@ -81,7 +81,7 @@ def test_a_sidecar_that_is_busy_for_too_long_is_given_longer(bundle, monkeypatch
     monkeypatch.setattr(supervisor, "FIRST_TIMEOUT_SECONDS", 0.5)
     with Classifier(bundle) as classifier:
         assert "hung" in eventually(lambda: classifier.status().sidecar_failure)
-        assert classifier._shared.learning.sidecar._timeout == 1
+        assert classifier._cameras.context.adaptation.sidecar._timeout == 1
 
 
 def test_a_sidecar_that_can_never_start_is_an_error(bundle, frames, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from acclimate import Classifier, MethodOptions
-from acclimate.adapt.losses import entropy
+from acclimate.adapt.learning.losses import entropy
 from acclimate.bundle.manifest import CLASS_INDEX, CONFIDENCE, ENTROPY, LOGITS, ODP_DEGREES
 from acclimate.bundle.norm_state import NormState
 from acclimate.errors import EngineError

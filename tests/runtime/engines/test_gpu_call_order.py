@@ -15,10 +15,11 @@ import pytest
 import torch
 
 from acclimate import MethodOptions
-from acclimate.adapt.learner import Learner
-from acclimate.adapt.messages import Blend, Lesson
+from acclimate.adapt.learning.learner import Learner
+from acclimate.adapt.learning.objective import Objective
 from acclimate.adapt.methods import recipe_for
-from acclimate.adapt.objective import Objective
+from acclimate.adapt.policy.base import Blend
+from acclimate.adapt.sidecar.messages import TrainingBatch
 from acclimate.bundle.manifest import CLASS_INDEX, LOGITS
 from acclimate.errors import EngineError
 from acclimate.graph import capture
@@ -231,10 +232,9 @@ def test_fake_cuda_graphs_leave_learning_unchanged(
     with mock.patch.object(objective, "device", SimpleNamespace(type="cuda")):
         captured = Learner(objective)
     for count, batch in enumerate((frames[:10], frames[10:20], frames[20:]), 1):
-        lessons = [
-            Lesson(batch, Blend(1 / count, np.full(4, 0.1 * count)) if recipe.budget else None)
-        ]
-        torch.testing.assert_close(captured.update(lessons).tensors, plain.update(lessons).tensors)
+        blend = Blend(1 / count, np.full(4, 0.1 * count)) if method == "auto" else None
+        candidates = (each.update([TrainingBatch(batch, blend)]) for each in (captured, plain))
+        torch.testing.assert_close(*(candidate.checkpoint.tensors for candidate in candidates))
 
 
 @pytest.mark.parametrize(

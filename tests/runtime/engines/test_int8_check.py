@@ -78,8 +78,8 @@ def test_the_batch_size_changes_no_answer(batch_size, noise):
 def test_a_real_int8_engine_that_is_wrong_gives_fp32s_answers(quantized):
     bundle = Bundle(quantized("plain").path)
     int8 = bundle.manifest.int8
-    # As if it had been calibrated on pictures with far more contrast.
-    int8.ranges.update({name: (60 * low, 60 * high) for name, (low, high) in int8.ranges.items()})
+    # As if it had been calibrated on pictures with far less contrast.
+    int8.ranges.update({name: (low / 20, high / 20) for name, (low, high) in int8.ranges.items()})
     int8.forms["cpu"] = msgspec.structs.replace(int8.forms["cpu"], tolerance=10)
     answers = {}
     for precision in ("int8", "fp32"):

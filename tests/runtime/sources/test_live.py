@@ -164,12 +164,12 @@ def test_a_slow_reader_gets_the_newest_frame_while_a_file_loses_none(frozen, sti
         while not 12 <= sum(bool(result.file) for result in seen) < len(seen) - 8:
             seen.append(next(results))
             time.sleep(0.05)
-        tally = frozen.camera("a").summary()
+        counters = frozen.camera("a").summary()
         picture = frozen.status().cameras[0].picture
     live = [result for result in seen if not result.file]
     assert [result.frame for result in seen if result.file] == list(range(12))
     assert all(result.prediction for result in seen)
-    assert tally.dropped == live[-1].frame + 1 - len(live) > len(live)
+    assert counters.dropped == live[-1].frame + 1 - len(live) > len(live)
     np.testing.assert_allclose(picture[16, 16], ORANGE, atol=6)
 
 
