@@ -37,7 +37,7 @@ def with_row_for_each_frame(graph: Graph, names: Sequence[str]) -> Graph:
     for node in graph.nodes:
         if not parts.keys() & node.inputs:
             result.nodes.append(node)
-        elif node.op in ("Reshape", "Unsqueeze"):
+        elif node.op in ("Cast", "Reshape", "Unsqueeze"):  # tracing leaves casts that do nothing
             parts[node.output] = parts[node.inputs[0]]
         elif node.op in ("Add", "Mul") and {*node.inputs, node.output} <= shapes.keys():
             inputs, rank = list(node.inputs), len(shapes[node.output])

@@ -118,7 +118,7 @@ def test_a_killed_nodes_sources_resume_on_the_other(two_nodes, bundle, frames, t
 
 
 def test_a_sweep_on_two_nodes_of_one_machine_times_one_cell_at_a_time(
-    two_nodes, bundle, frames, tmp_path
+    two_nodes, bundle, frames, tmp_path, monkeypatch
 ):
     for index, frame in enumerate(frames[:20]):
         (folder := tmp_path / "data" / str(index % 10)).mkdir(parents=True, exist_ok=True)
@@ -127,6 +127,7 @@ def test_a_sweep_on_two_nodes_of_one_machine_times_one_cell_at_a_time(
     arguments = "bench", bundle.path, *options.split()
     on_ray = acclimate(*arguments, "--ray", two_nodes[0].address, cwd=tmp_path)
     assert (on_ray.returncode, "start 1 workers" in on_ray.stderr) == (0, True)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as Ray sets it for a worker with one core
     assert "2 of 2 cells are done" in acclimate(*arguments, cwd=tmp_path).stderr
 
 

@@ -84,7 +84,7 @@ def resize(
 def check_is_file(path: Path) -> None:
     """Opening a named pipe would wait for ever."""
     try:
-        mode = path.stat().st_mode
+        mode = Path(path).stat().st_mode
     except OSError as error:
         raise InputError(first_line(error)) from error
     if not stat.S_ISREG(mode):

@@ -1,6 +1,7 @@
 """Finds a container's video and decodes it. A file's damage is reported where it occurs."""
 
 import io
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -21,6 +22,8 @@ MAX_FRAME_PIXELS = 8192 * 8192
 _ANY_METADATA: dict[str, Any] = (
     {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 )
+# A camera gets the TLS options even over plain HTTP, as it may redirect.
+warnings.filterwarnings("ignore", "The demuxer did not use", module=__name__)
 _COVER = Disposition.attached_pic | Disposition.timed_thumbnails
 # A track that has no second picture among this many packets is a still.
 _PACKETS_TO_CHOOSE = 300
