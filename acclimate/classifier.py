@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
-from typing import Any, overload
+from typing import Any, TypedDict, overload
 
 from acclimate.adapt.context import AdaptationContext
 from acclimate.adapt.events import Decision, GateEvent
@@ -35,6 +35,22 @@ from acclimate.serving.status import Counters, Status
 DEFAULT_CAMERA = "default"
 
 _log = logging.getLogger(__name__)
+
+
+class Settings(TypedDict):
+    """`Classifier`'s arguments that can be sent to another machine."""
+
+    method: str
+    options: MethodOptions
+    engine: str | None
+    precision: str | None
+    batch_size: int | None
+    lockstep: bool
+    seed: int
+    false_alarm_rate: float | None
+    sidecar_device: str | None
+    sidecar_precision: str
+    sidecar_memory_gb: float | None
 
 
 class Classifier:

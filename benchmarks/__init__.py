@@ -1,0 +1,1 @@
+import acclimate  # noqa: F401 (first, as it switches off ONNX Runtime's telemetry)

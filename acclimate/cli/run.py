@@ -13,7 +13,7 @@ from acclimate.errors import InputError
 
 if TYPE_CHECKING:
     from acclimate.bundle.folder import Bundle
-    from acclimate.classifier import Classifier
+    from acclimate.classifier import Classifier, Settings
     from acclimate.cluster.collector import Cluster
     from acclimate.runtime.results import Summary
     from acclimate.runtime.sources.streams import Stream
@@ -66,7 +66,7 @@ def run(
     ] = None,
     no_odp: Annotated[bool, _tuning("--no-odp", help="motta: no ODP gate.")] = False,
     no_confidence_gate: Annotated[
-        bool, _tuning("--no-confidence-gate", help="motta: no confidence gate.")
+        bool, _tuning("--no-confidence-gate", help="auto, motta, sotta: no confidence gate.")
     ] = False,
     no_first_order: Annotated[
         bool, _tuning("--no-first-order", help="motta: no first-order flatness.")
@@ -103,10 +103,9 @@ def run(
         buffer_size=buffer_size,
         update_every=update_every,
     )
-    settings: dict[str, Any] = {
+    settings: Settings = {
         "method": method,
         "options": options,
-        "state": state,
         "lockstep": lockstep,
         "seed": seed,
         "false_alarm_rate": false_alarm_rate,
@@ -130,11 +129,15 @@ def run(
     if path:
         _check_output(path, bundle, grouped, [cameras, regions_file], state)
     endless = any(stream.is_live for stream in grouped)
-    job = job_key(grouped, (bundle.fingerprint, settings, ray)) if path and not endless else None
+    job = (
+        job_key(grouped, (bundle.fingerprint, settings, state, ray))
+        if path and not endless
+        else None
+    )
     first_error = None
     with (
         JsonLinesSink(path, job, lines_per_frame) as sink,
-        _open_runner(bundle, ray, settings) as runner,
+        _open_runner(bundle, ray, state, settings) as runner,
         _open_view(runner, view),
         progress_display(
             lines_per_frame * sum(counts) - sink.earlier.count if all(counts or [0]) else None,
@@ -192,15 +195,15 @@ def _check_output(
 
 
 def _open_runner(
-    bundle: "Bundle", ray: str | None, settings: dict[str, Any]
+    bundle: "Bundle", ray: str | None, state: Path | None, settings: "Settings"
 ) -> "Classifier | Cluster":
     if ray:
         from acclimate.cluster.collector import Cluster
 
-        return Cluster(bundle, ray, **settings)
+        return Cluster(bundle, ray, state, settings)
     from acclimate.classifier import Classifier
 
-    return Classifier(bundle, **settings)
+    return Classifier(bundle, state=state, **settings)
 
 
 def _open_view(runner: "Watched", address: str | None) -> AbstractContextManager[object]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from acclimate.adapt.methods import check_method
+from acclimate.classifier import Settings
 from acclimate.cluster.connection import Device, connected, devices, workers_errors
 from acclimate.cluster.worker import Assignment, Origin, Report, Worker
 from acclimate.errors import ClusterError
@@ -54,9 +55,8 @@ class Cluster:
         self,
         model: Model,
         address: str,
-        *,
         state: str | os.PathLike[str] | None,
-        **settings: Any,
+        settings: Settings,
     ) -> None:
         check_method(settings["method"], settings["options"])
         self._bundle, self._settings = open_model(model), settings

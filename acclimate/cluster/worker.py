@@ -9,11 +9,10 @@ import time
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from logging.handlers import QueueHandler
-from typing import Any
 
 from acclimate.bundle.folder import Bundle
 from acclimate.bundle.norm_state import NormState
-from acclimate.classifier import Classifier
+from acclimate.classifier import Classifier, Settings
 from acclimate.errors import ClusterError
 from acclimate.runtime.results import FrameResult
 from acclimate.runtime.sources.streams import Stream
@@ -80,7 +79,7 @@ class _Mailbox(States):
 
 
 class Worker:
-    def start(self, origin: Origin, settings: dict[str, Any]) -> Report:
+    def start(self, origin: Origin, settings: Settings) -> Report:
         self._log: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         logging.getLogger("acclimate").addHandler(QueueHandler(self._log))
         logging.getLogger("acclimate").setLevel(logging.INFO)

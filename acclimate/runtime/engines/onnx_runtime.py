@@ -28,9 +28,8 @@ class OnnxRuntimeEngine(Engine):
     def __init__(self, graph: Graph, settings: EngineSettings | None = None) -> None:
         self._inputs = [port.name for port in graph.inputs]
         self._device = settings.device if settings else "cpu"
-        # From 1.21 it can use the CUDA libraries that pip installed for PyTorch.
-        if self._device == "cuda" and hasattr(onnxruntime, "preload_dlls"):
-            onnxruntime.preload_dlls()
+        if self._device == "cuda":
+            onnxruntime.preload_dlls()  # the CUDA libraries that pip installed
         self._session = self._new_session(graph)
         # A session copies the weights. Only a refresh needs the graph again, and brings its own.
         self._graph = None if settings and not settings.refreshable else graph
