@@ -1,6 +1,7 @@
 """Each operator's attributes, against ONNX Runtime. What isn't implemented must be refused."""
 
 import inspect
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -22,6 +23,8 @@ def noise(*shape):
 
 X = noise(2, 4, 7, 6)
 flags = st.integers(0, 1)
+# The last ONNX Runtime for Python 3.10 departs from the standard in two corners.
+IS_OLD_REFERENCE = version("onnxruntime").startswith("1.23")
 
 
 def graph_of(op, *constants, x=X, **attributes):
@@ -97,6 +100,7 @@ def test_pooling(case, ceil_mode, include):
     x, window = case
     window["ceil_mode"] = ceil_mode if "pads" in window else 0
     assert_agrees("MaxPool", x=x, **window)
+    assume(not (IS_OLD_REFERENCE and include))
     assert_agrees("AveragePool", x=x, count_include_pad=include, **window)
 
 
@@ -123,6 +127,7 @@ def test_padding(data, mode):
 @given(st.lists(st.sampled_from([1, -2, 3]), unique=True), flags, flags)
 def test_reductions(op, axes, keepdims, noop):
     assume(axes or keepdims or noop)
+    assume(axes or not (IS_OLD_REFERENCE and noop))
     x = noise(2, 2, 3, 2)
     assert_agrees(op, np.array(axes, int), x=x, keepdims=keepdims, noop_with_empty_axes=noop)
 
