@@ -38,18 +38,19 @@ def _attention(
     return op.MatMul(op.Softmax(scores, axis=-1), value)
 
 
-def _split_with_sizes(x: Any, split_sizes: Sequence[int], dim: int = 0) -> Any:
+# torch 2.8 matches the parameters by name, and ATen calls the first one `self`.
+def _split_with_sizes(self: Any, split_sizes: Sequence[int], dim: int = 0) -> Any:
     """The usual translations of the three splits go through sequences of tensors."""
     edges = itertools.pairwise(itertools.accumulate(split_sizes, initial=0))
-    return [op.Slice(x, [start], [end], [dim]) for start, end in edges]
+    return [op.Slice(self, [start], [end], [dim]) for start, end in edges]
 
 
-def _split(x: Any, split_size: int, dim: int = 0) -> Any:
-    return _split_with_sizes(x, [split_size] * math.ceil(x.shape[dim] / split_size), dim)
+def _split(self: Any, split_size: int, dim: int = 0) -> Any:
+    return _split_with_sizes(self, [split_size] * math.ceil(self.shape[dim] / split_size), dim)
 
 
-def _unbind(x: Any, dim: int = 0) -> Any:
-    return [op.Squeeze(part, [dim]) for part in _split(x, 1, dim)]
+def _unbind(self: Any, dim: int = 0) -> Any:
+    return [op.Squeeze(part, [dim]) for part in _split(self, 1, dim)]
 
 
 def _distances(x1: Any, x2: Any, p: float, compute_mode: int | None = None) -> Any:

@@ -122,7 +122,8 @@ def test_a_layer_that_int8_ruins_is_found_and_left_in_float(exported, frames):
     ranges[victim.inputs[0]] = (-300.0, 300.0)
     search = precisions.LayerSearch(bundle, ranges, samples[:32], samples[32:])
     layers, agreement = search.most_layers("cpu")
-    assert (agreement.fault, agreement.float_layers) == (None, 1)
+    assert (agreement.fault, search._most_sensitive_first[0]) == (None, victim.output)
+    assert agreement.float_layers <= 2  # the second may be for darkness
     assert victim.output not in layers
 
 

@@ -59,7 +59,7 @@ def opened(browser, url, **options):
     """The page must load nothing from elsewhere, and raise nothing."""
     with browser.new_context(**options) as context:
         page, problems = context.new_page(), []
-        page.on("pageerror", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
         page.on(
             "console", lambda message: message.type == "error" and problems.append(message.text)
         )

@@ -87,13 +87,15 @@ class EngineChoice:
 
     def open_table(self, bundle: Bundle) -> TableEngine:
         """In the fastest form that the model allows."""
-        on_cpu = self.name == "onnxruntime"
-        if not on_cpu or (self.precision == "fp32" and bundle.manifest.folds):
-            try:
-                # A GPU needs batches that mix norm states. On a CPU the memory layout matters more.
-                return self._open_table(bundle, mixes=not on_cpu, blocked=on_cpu)
-            except EngineError as error:
-                _log.warning("Many norm states will be served in a slower way, as %s", error)
+        # A GPU needs batches that mix norm states. On a CPU the memory layout matters more.
+        mixes = self.name != "onnxruntime"
+        blocked = not mixes and self.precision == "fp32" and bool(bundle.manifest.folds)
+        try:
+            return self._open_table(bundle, mixes=mixes, blocked=blocked)
+        except EngineError as error:
+            _log.warning("Many norm states will be served in a slower way, as %s", error)
+        if self._form:
+            return self.in_float().open_table(bundle)
         return self._open_table(bundle, mixes=False, blocked=False)
 
     def open_odp(self, bundle: Bundle) -> Engine:

@@ -94,6 +94,8 @@ class TableGraph:
             if name in self._quantized:
                 layer, step, bias = self._quantized[name]
                 values |= layer.scale_and_bias(step * scale, bias * scale + shift)
+                # ONNX Runtime 1.23 drops a bias that is an input, unless this is one too.
+                values[f"{layer.name}/zero"] = np.zeros(len(scale), np.int8)
             else:
                 values |= {f"{name}/scale": scale, f"{name}/shift": shift}
         return values
