@@ -224,7 +224,13 @@ def _clips_around_zero(graph: Graph, node: Node) -> bool:
 
 def _quantized_values(graph: Graph, ranges: Ranges, layers: list[Node], form: Form) -> Ranges:
     """The activations that get a Q/DQ pair, each with its range."""
-    values, glue = {node.inputs[0]: ranges[node.inputs[0]] for node in layers}, _glue(graph, layers)
+    values = {node.inputs[0]: ranges[node.inputs[0]] for node in layers}
+    in_int8, glue = {node.output for node in layers if node.op == "Conv"}, []
+    # One input in INT8 is enough, or a single float layer would keep a whole stage's sums in float.
+    for node in _glue(graph, quantizable_layers(graph)):
+        if in_int8.intersection(node.inputs):
+            in_int8.add(node.output)
+            glue.append(node)
     if form == "tensorrt":
         # TensorRT fuses an Add into its convolution if the other branch arrives in INT8.
         for add in (node for node in glue if node.op == "Add"):
@@ -235,6 +241,8 @@ def _quantized_values(graph: Graph, ranges: Ranges, layers: list[Node], form: Fo
     consumers = graph.consumers()
     for node in glue:
         source = node.inputs[0]
+        if node.op == "Add":
+            values = {name: ranges[name] for name in node.inputs} | values
         values[node.output] = values[source] if node.op == "MaxPool" else ranges[node.output]
         if _clips_around_zero(graph, node) and len(consumers[source]) == 1:
             del values[source]
