@@ -77,13 +77,13 @@ class Batcher:
                     return own.reply.result()
                 self._is_running = True
             try:
-                self._run_waiting()
+                self._run_waiting(own)
             finally:
                 with self._turn:
                     self._is_running = False
                     self._turn.notify_all()
 
-    def _run_waiting(self) -> None:
+    def _run_waiting(self, own: _Call) -> None:
         calls = [self._waiting.popleft()]
         size = calls[0].size
         while self._waiting and size + self._waiting[0].size <= self.batch_size:
@@ -97,7 +97,7 @@ class Batcher:
             for call in calls:
                 call.reply.set_exception(error)
         except BaseException:  # Ctrl-C is for this thread alone
-            self._waiting.extendleft(reversed(calls))
+            self._waiting.extendleft(call for call in reversed(calls) if call is not own)
             raise
         else:
             self.seconds_per_crop = (time.perf_counter() - began) / size
