@@ -62,7 +62,7 @@ def rate(bundle: Bundle, photos: np.ndarray) -> None:
         sources = [f"{name}=videotestsrc is-live=true pattern=ball ! {caps}" for name in names]
 
         with closing(classifier.run(*sources)) as results:
-            list(islice(results, 8 * CAMERAS))
+            list(islice(results, 24 * CAMERAS))  # past each camera's first INT8 checks
             return seconds(lambda: list(islice(results, len(photos))))
 
     photos = np.concatenate([photos, photos])

@@ -1,8 +1,8 @@
 """One camera's adaptation loop: look at a round of frames, decide, ask the sidecar, swap.
 
-In lock-step the stream waits at each stage. In the background it goes on, and the next round
-begins with the first frame that the new state serves. So the work grows with the updates, and not
-with the frame rate. Only `observe` runs on the serving thread, and only `_swap` on a swap thread.
+In lock-step the stream waits at each stage. In the background it goes on, and there are at most
+ten rounds a second, so the work doesn't grow with the frame rate.
+Only `observe` runs on the serving thread, and only `_swap` on a swap thread.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from dataclasses import replace
 from acclimate.adapt.context import AdaptationContext
 from acclimate.adapt.events import GateEvent, notify
 from acclimate.adapt.evidence.batch import RegionSampler, ServedBatch
+from acclimate.adapt.evidence.summary import Evidence
 from acclimate.adapt.policy.base import Check, History
 from acclimate.adapt.policy.budget import Budget
 from acclimate.adapt.policy.guard import Action
@@ -90,20 +91,29 @@ class AdaptationLoop:
             self._caught_up.set()
             return
         self._round_has_ended = True
-        # A check that is still queued is withdrawn, and decided again on the newer frames.
-        if not self._is_swapping and (not self._pending or self._pending.cancel()):
+        if self._is_swapping:
+            return
+        evidence = self._evidence()
+        # A queued check is withdrawn, and decided again on the newer frames. One that is being
+        # made goes on, unless it is for a picture that has gone.
+        if self._pending and not self._pending.cancel() and not evidence.conditions_changed:
+            self._start_round()
+        else:
             self._pending, self._frame = None, int(batch.frame_numbers[-1])
-            self._decide()
+            self._decide(evidence)
 
-    def _decide(self) -> None:
-        checkpoint = self.served.checkpoint
-        evidence = replace(
+    def _evidence(self) -> Evidence:
+        checkpoint, in_background = self.served.checkpoint, not self._context.lockstep
+        return replace(
             self._collector.end_round(self._round_length),
             version=self.served.version,
             blended_frames=checkpoint.blended_frames if checkpoint else 0,
             budget_level=self._budget.level(self, self._now()),
-            sidecar_is_busy=not self._context.lockstep and self._context.sidecar.is_busy,
+            in_background=in_background,
+            sidecar_is_busy=in_background and self._context.sidecar.is_busy,
         )
+
+    def _decide(self, evidence: Evidence) -> None:
         step, self._history = self._policy.schedule(evidence, self._history)
         if isinstance(step, Check):
             self._ask(step)
@@ -118,14 +128,18 @@ class AdaptationLoop:
         request = Request(check, probes, batches, self.served.checkpoint)
         self._pending = pending = self._context.sidecar.submit(self, request)
         pending.add_done_callback(lambda done: self._post(lambda: self._judge(check, done)))
-        if check.evidence.sidecar_is_busy and self._policy.looks_while_queued:
+        if check.evidence.in_background and self._policy.looks_while_waiting:
             self._start_round()
 
     def _judge(self, check: Check, pending: "Future[Reply | None]") -> None:
         if pending.cancelled():
             return
+        reply = pending.result()
+        if pending is not self._pending:  # the picture has changed since
+            self._budget.spend(self, reply.seconds if reply else 0)
+            return
         self._pending = None
-        if (reply := pending.result()) is None:  # the last good state serves on
+        if reply is None:  # the last good state serves on
             self._finish(0)
             return
         plan, candidate = reply.plan, reply.candidate

@@ -21,6 +21,7 @@ class Evidence:
     version: int = 0  # of the state that serves
     blended_frames: int = 0  # in its statistics
     budget_level: float = 1.0
+    in_background: bool = False  # frames are served while a check is made
     sidecar_is_busy: bool = False  # starting, or working for another camera
 
     @property

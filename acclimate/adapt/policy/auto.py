@@ -31,7 +31,7 @@ _MOST_STREAM_WEIGHT = 0.3
 
 
 class AutoPolicy(Policy):
-    looks_while_queued = True
+    looks_while_waiting = True
 
     def round_length(self, version: int, history: History) -> int:
         return _SHORT_ROUND if version and history.checked_scenes else self.recipe.update_every
@@ -41,8 +41,9 @@ class AutoPolicy(Policy):
             return None, history
         if evidence.conditions_changed:
             # This round's frames are from both sides of the change, so the next round's decide.
-            fits_few_scenes = evidence.version and history.checked_scenes
-            return Action("roll back", _CHANGED) if fits_few_scenes else None, History()
+            # In the background that takes seconds, and the old state is often worse than none.
+            must_go = evidence.version and (history.checked_scenes or evidence.in_background)
+            return Action("roll back", _CHANGED) if must_go else None, History()
         is_unchecked = not history.checks or _view_is_new(evidence, history)
         if history.checks:
             history = replace(history, last_answers=_last_answers(evidence))

@@ -77,8 +77,8 @@ class Policy(ABC):
     class_count: int
     batch_norms: int
 
-    looks_while_queued: ClassVar[bool] = False
-    """Whether rounds go on while the camera's check waits for the sidecar."""
+    looks_while_waiting: ClassVar[bool] = False
+    """Whether rounds go on in the background while the camera waits for a check."""
 
     def round_length(self, version: int, history: History) -> int:
         return self.recipe.update_every

@@ -102,6 +102,9 @@ CASES = {
     "a round across a change decides nothing": alone(
         seen(16, version=3, conditions_changed=True), ADAPTING, None
     ),
+    "but in the background its state goes at once": alone(
+        seen(16, version=3, conditions_changed=True, in_background=True), ADAPTING, "roll back"
+    ),
     # Shift
     "a shift is met at the first check": Case(seen(16), NEW, "publish", candidate=0.7),
     "a borderline shift doesn't begin": Case(seen(16), NEW, "hold", distance=BORDERLINE),

@@ -109,10 +109,23 @@ def test_a_camera_rolls_back_while_anothers_request_is_stuck(background, camera,
         later = north.looked_at + 6 * 16
         north.show_until(frames, lambda: north.looked_at >= later)
         assert north.version
-        north.show_until(frames // 8, lambda: "is busy" in north.decisions[-1].reason)
+        north.show_until(frames // 8, lambda: "has changed" in north.decisions[-1].reason)
         assert (north.version, south.decisions) == (0, [])
     north.show_until(frames // 8, lambda: north.version and south.version)
     assert background.sidecar.restarts == 0
+
+
+def test_a_change_of_picture_does_not_wait_for_the_cameras_own_update(background, camera, frames):
+    north = camera(background, "north")
+    north.show_until(frames, lambda: north.version)
+    with stalled(background, north, frames):
+        north.show_until(frames // 8, lambda: north.decisions[-1].verdict == "roll back")
+        decided = len(north.decisions)
+    # The stuck reply comes now, and was for the bright picture.
+    eventually(lambda: not background.sidecar.is_busy)
+    background.policy_thread.submit(int).result()
+    assert all(d.frame >= north.decisions[decided - 1].frame for d in north.decisions[decided:])
+    north.show_until(frames // 8, lambda: north.version)
 
 
 def test_a_camera_adapts_while_anothers_swap_is_stuck(background, camera, frames):

@@ -80,6 +80,8 @@ def test_a_sidecar_without_memory_is_replaced(exported):
 def test_a_sidecar_that_is_busy_for_too_long_is_given_longer(bundle, monkeypatch):
     monkeypatch.setattr(supervisor, "FIRST_TIMEOUT_SECONDS", 0.5)
     with Classifier(bundle) as classifier:
+        # On a quick machine it would answer before the watchdog's first tick.
+        os.kill(sidecar_pid(classifier), signal.SIGSTOP)
         assert "hung" in eventually(lambda: classifier.status().sidecar_failure)
         assert classifier._cameras.context.adaptation.sidecar._timeout == 1
 
